@@ -1,0 +1,1 @@
+"""Meta-RL for language agents that adapt."""

@@ -1,0 +1,20 @@
+"""The failures that the command reports in one message, without a traceback of its own."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake that the user can fix. The command exits 2."""
+
+
+class RunError(Exception):
+    """A run that could not go on, such as one whose game crashed. The command exits 1."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`, with the nearest one as a suggestion."""
+    known = sorted(known)
+    nearest = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+    return UserError(f"Unknown {kind} '{name}'. {hint}")

@@ -1,0 +1,1 @@
+"""Rules, texts and scripted opponents. Nothing here imports JAX."""

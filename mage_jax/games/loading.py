@@ -1,0 +1,81 @@
+"""Turns the names in a config into games and opponents."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import random
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mage_jax.errors import UserError, unknown
+from mage_jax.games.protocol import Episode, Game, Opponent
+
+BUILT_IN = {
+    "kuhn": "mage_jax.games.kuhn:Kuhn",
+    "tictactoe": "mage_jax.games.tictactoe:TicTacToe",
+}
+
+
+class RandomOpponent(Opponent):
+    """Picks a legal action uniformly."""
+
+    def act(self, episode: Episode, rng: random.Random) -> str:
+        seat = episode.to_move()
+        assert seat is not None
+        return rng.choice(episode.view(seat).actions)
+
+
+def load_game(name: str, options: Mapping[str, Any]) -> Game:
+    """The built-in game `name`, or the class at `module:Class` or `file.py:Class`."""
+    if name not in BUILT_IN and ":" not in name:
+        raise unknown("game", name, BUILT_IN)
+    game_class = _import_class(BUILT_IN.get(name, name), Game)
+    parameters = inspect.signature(game_class).parameters
+    for option in options:
+        if option not in parameters:
+            if not parameters:
+                raise UserError(f"The game '{name}' has no options, but got '{option}'.")
+            raise unknown(f"{name} option", option, parameters)
+    for option, parameter in parameters.items():
+        if parameter.default is parameter.empty and option not in options:
+            raise UserError(f"The game '{name}' needs --config.game.options.{option}=…")
+    return game_class(**options)
+
+
+def load_opponent(game: Game, name: str) -> Opponent:
+    """`random`, one of the game's own, or the class at `package.module:Class` or `file.py:Class`."""
+    if name == "random":
+        return RandomOpponent()
+    attribute = name.rpartition(":")[2]
+    if ":" in name and attribute.isidentifier():
+        return _import_class(name, Opponent)()
+    return game.opponent(name)
+
+
+def _import_class(path: str, base: type) -> Any:
+    source, _, attribute = path.rpartition(":")
+    try:
+        module = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
+    except (ModuleNotFoundError, FileNotFoundError) as error:
+        raise UserError(f"Cannot import '{path}': {error}.") from error
+    found = getattr(module, attribute, None)
+    if not (inspect.isclass(found) and issubclass(found, base)):
+        raise UserError(f"'{source}' has no subclass of mage_jax.{base.__name__} '{attribute}'.")
+    if inspect.isabstract(found):
+        missing = ", ".join(sorted(found.__abstractmethods__))
+        raise UserError(f"'{path}' must define: {missing}.")
+    return found
+
+
+@functools.cache
+def _import_file(file: str) -> Any:
+    path = Path(file).expanduser().resolve()
+    spec = importlib.util.spec_from_file_location(f"_mage_jax_user_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # Dataclasses look their module up while it runs.
+    spec.loader.exec_module(module)
+    return module
