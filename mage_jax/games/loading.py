@@ -16,6 +16,13 @@ from mage_jax.games.protocol import Episode, Game, Opponent
 BUILT_IN = {
     "kuhn": "mage_jax.games.kuhn:Kuhn",
     "tictactoe": "mage_jax.games.tictactoe:TicTacToe",
+    "leduc": "mage_jax.games.leduc:Leduc",
+    "connect_four": "mage_jax.games.connect_four:ConnectFour",
+    "open_spiel": "mage_jax.games.spiel:AnySpielGame",
+    "sokoban": "mage_jax.games.sokoban.game:Sokoban",
+    "minesweeper": "mage_jax.games.minesweeper:MineSweeper",
+    "alfworld": "mage_jax.games.alfworld.game:AlfWorld",
+    "webshop": "mage_jax.games.webshop.game:WebShop",
 }
 
 

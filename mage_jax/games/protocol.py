@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mage_jax.errors import UserError
 
@@ -126,6 +126,17 @@ class Game(abc.ABC):
         self, pool: Sequence[tuple[Opponent, float]], episodes: int, redeal: bool
     ) -> "Yardsticks | None":
         """Exact reference scores against weighted opponents, or None if they are out of reach."""
+        return None
+
+    def exploitability(
+        self, policy: Callable[[Sequence[View]], Sequence[Sequence[float]]]
+    ) -> float | None:
+        """What a best response wins in one episode, averaged over seats, or None if out of reach.
+
+        Args:
+          policy: Called once with every view in which a seat can move. Returns the probability
+            of each view's actions.
+        """
         return None
 
 
