@@ -1,0 +1,1 @@
+"""Returns, advantages, packing, the loss and the sharded update."""

@@ -1,0 +1,213 @@
+"""The gradient of a mini-batch, summed over micro-batches and over chunks of logits.
+
+The decoder runs once a micro-batch. Each chunk of targets then goes through the output matrix and
+straight back, so no logits outlive their chunk and none are computed twice.
+"""
+
+import dataclasses
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+
+from mage_jax.learning import loss
+from mage_jax.learning.batch import Batch, Targets
+from mage_jax.models import attention, logits, sharding, weights
+from mage_jax.models.decoder import Decoder, Variables
+from mage_jax.settings import LossSettings
+
+Sums = dict[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """What the update is compiled for. `attention` is the config field `model.attention`."""
+
+    decoder: Decoder
+    loss: LossSettings
+    temperature: float
+    attention: str
+    chunk: int
+
+    @property
+    def collection(self) -> str:
+        """The collection of variables that is trained."""
+        return "adapter" if self.decoder.lora_rank else "params"
+
+    def variables(self, trained: Any, starting: Any) -> Variables:
+        return {"params": starting, self.collection: trained}
+
+
+@flax.struct.dataclass
+class Constants:
+    """Arrays that training never changes."""
+
+    starting: Any  # The starting `params`: the base of an adapter and the KL reference; or None.
+    writable: jax.Array  # [V] The tokens that free text may use.
+
+
+@flax.struct.dataclass
+class _Output:
+    """What a model brings to the logits."""
+
+    hidden: jax.Array  # [B, T, D], or [B, chunk, D] at the nodes of a chunk.
+    head: jax.Array  # [V, D]
+
+    def at(self, nodes: jax.Array) -> "_Output":
+        return _Output(jnp.take_along_axis(self.hidden, nodes[..., None], axis=1), self.head)
+
+
+def gradient(
+    objective: Objective, trained: Any, constants: Constants, batch: Batch, entropy_weight: Any
+) -> tuple[Any, Sums]:
+    """The gradient of the mean loss over all sampled tokens, and the means of its parts."""
+
+    def add_microbatch(index: jax.Array, carry: tuple[Any, Sums]) -> tuple[Any, Sums]:
+        total, sums = carry
+        rows = _microbatch(batch, index)
+        more, sums = _microbatch_gradient(objective, trained, constants, rows, entropy_weight, sums)
+        return jax.lax.with_sharding_constraint(jax.tree.map(jnp.add, total, more), where), sums
+
+    where = weights.shardings(weights.layout(objective.decoder, objective.collection))
+    names = ["loss", "entropy", "clip_fraction", "approx_kl", "logprob_gap_mean", "logprob_gap"]
+    zeros = dict.fromkeys(names + ["kl"] * bool(objective.loss.kl_weight), jnp.zeros(()))
+    start = (jax.tree.map(jnp.zeros_like, trained), zeros)
+    total, sums = jax.lax.fori_loop(0, batch.microbatches, add_microbatch, start)
+    count = jnp.maximum(sum(targets.weight.sum() for targets in batch.targets), 1)
+    means = {name: value / count for name, value in sums.items()}
+    means |= {"logprob_gap": sums["logprob_gap"], "tokens": count}
+    return jax.tree.map(lambda part: part / count, total), means
+
+
+def rescore(objective: Objective, trained: Any, constants: Constants, batch: Batch) -> Batch:
+    """`batch` with the learner's own log-probabilities as the old ones."""
+
+    def score_microbatch(index: jax.Array, scores: list[jax.Array]) -> list[jax.Array]:
+        rows = _microbatch(batch, index)
+        output = _forward(objective, objective.variables(trained, constants.starting), rows)
+
+        def score_all(targets: Targets, score: jax.Array) -> jax.Array:
+            def score_chunk(number: jax.Array, score: jax.Array) -> jax.Array:
+                chunk = _chunk(targets, number, objective.chunk)
+                new, _ = _score(objective, output.at(chunk.node), chunk, constants.writable)
+                start = (index, 0, number * objective.chunk)
+                return jax.lax.dynamic_update_slice(score, new[None], start)
+
+            return jax.lax.fori_loop(0, _used_chunks(targets, objective.chunk), score_chunk, score)
+
+        return list(map(score_all, rows.targets, scores))
+
+    scores = [targets.old_logprob for targets in batch.targets]
+    scores = jax.lax.fori_loop(0, batch.microbatches, score_microbatch, scores)
+    pairs = zip(batch.targets, scores, strict=True)
+    rescored = tuple(dataclasses.replace(targets, old_logprob=score) for targets, score in pairs)
+    return dataclasses.replace(batch, targets=rescored)
+
+
+def _microbatch_gradient(
+    objective: Objective,
+    trained: Any,
+    constants: Constants,
+    rows: Batch,
+    entropy_weight: jax.Array,
+    sums: Sums,
+) -> tuple[Any, Sums]:
+    def forward(trained: Any) -> _Output:
+        return _forward(objective, objective.variables(trained, constants.starting), rows)
+
+    reference = None
+    if objective.loss.kl_weight:
+        reference = _forward(objective, {"params": constants.starting}, rows)
+    output, pull_back = jax.vjp(forward, trained)
+
+    def chunk_loss(ours: _Output, chunk: Targets) -> tuple[jax.Array, Sums]:
+        theirs = reference.at(chunk.node) if reference else None
+        terms = _terms(objective, ours, theirs, chunk, constants.writable, entropy_weight)
+        terms = {name: jnp.where(chunk.weight > 0, term, 0) for name, term in terms.items()}
+        return terms["loss"].sum(), terms
+
+    # Rounding many small sums to bfloat16 would lose them.
+    pulls = jax.tree.map(lambda part: jnp.zeros(part.shape, jnp.float32), output)
+    each_row = jnp.arange(rows.tokens.shape[0])[:, None]
+    for targets in rows.targets:
+
+        def add_chunk(number: jax.Array, carry: Any, targets: Targets = targets) -> Any:
+            pulls, sums = carry
+            chunk = _chunk(targets, number, objective.chunk)
+            pull, terms = jax.grad(chunk_loss, has_aux=True)(output.at(chunk.node), chunk)
+            hidden = pulls.hidden.at[each_row, chunk.node].add(pull.hidden.astype(jnp.float32))
+            # Under LoRA nothing reads the head's pull, and the compiler drops its computation.
+            head = pulls.head if objective.decoder.lora_rank else pulls.head + pull.head
+            gap = jnp.maximum(sums["logprob_gap"], terms["logprob_gap_mean"].max())
+            sums = {name: sums[name] + term.sum() for name, term in terms.items()}
+            pulls = _Output(sharding.by_rows(hidden, objective.decoder.mesh), head)
+            return pulls, sums | {"logprob_gap": gap}
+
+        chunks = _used_chunks(targets, objective.chunk)
+        pulls, sums = jax.lax.fori_loop(0, chunks, add_chunk, (pulls, sums))
+    (result,) = pull_back(jax.tree.map(lambda pull, part: pull.astype(part.dtype), pulls, output))
+    return result, sums
+
+
+def _terms(
+    objective: Objective,
+    ours: _Output,
+    reference: _Output | None,
+    chunk: Targets,
+    writable: jax.Array,
+    entropy_weight: jax.Array,
+) -> Sums:
+    """The loss of each target, surrogate − entropy bonus + β·KL, and what is logged about it."""
+    settings = objective.loss
+    logprob, entropy = _score(objective, ours, chunk, writable)
+    surrogate, clipped = loss.clipped_surrogate(
+        logprob - chunk.old_logprob, chunk.advantage, settings.clip, settings.dual_clip
+    )
+    terms = {
+        "loss": surrogate - entropy_weight * entropy,
+        "entropy": entropy,
+        "clip_fraction": clipped.astype(jnp.float32),
+        "approx_kl": loss.k3(chunk.old_logprob, logprob),
+        "logprob_gap_mean": jnp.abs(logprob - chunk.sampler_logprob),
+    }
+    if reference:
+        terms["kl"] = loss.k3(logprob, _score(objective, reference, chunk, writable)[0])
+        terms["loss"] += settings.kl_weight * terms["kl"]
+    return terms
+
+
+def _forward(objective: Objective, variables: Variables, rows: Batch) -> _Output:
+    decoder = objective.decoder
+    backend = attention.choose_backend(objective.attention, decoder.mesh)
+    mask = attention.tree_mask(jnp.arange(rows.ends.shape[1])[None], rows.ends)
+
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, *_: Any) -> Any:
+        return backend(queries, keys, values, mask), None
+
+    hidden, _ = decoder.apply(variables, rows.tokens, rows.positions, attend)
+    return _Output(hidden, decoder.head(variables))
+
+
+def _score(
+    objective: Objective, output: _Output, chunk: Targets, writable: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Log-probabilities and entropies, under the restriction and temperature of the sampler."""
+    hidden = sharding.by_rows(output.hidden, objective.decoder.mesh)
+    if chunk.allowed is None:
+        scores = logits.open_logits(hidden, output.head, writable)
+    else:
+        scores = logits.choice_logits(hidden, output.head, chunk.allowed)
+    return loss.logprob_and_entropy(scores / objective.temperature, chunk.token)
+
+
+def _microbatch(batch: Batch, index: jax.Array) -> Batch:
+    return jax.tree.map(lambda array: array[index] if array.ndim else array, batch)
+
+
+def _chunk(targets: Targets, number: jax.Array, size: int) -> Targets:
+    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, number * size, size, 1), targets)
+
+
+def _used_chunks(targets: Targets, size: int) -> jax.Array:
+    return -(-(targets.weight > 0).sum(axis=1).max() // size)

@@ -1,0 +1,150 @@
+"""Cuts a step's turns into mini-batches, and packs each into rows of prefix trees."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mage_jax import seeds
+from mage_jax.forest import Forest, bucket
+from mage_jax.learning.advantages import Credit
+from mage_jax.learning.batch import Batch, Targets
+from mage_jax.rollout.records import MetaEpisode, Tokens, Turn, allowed_tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """A turn that has something to learn from.
+
+    Attributes:
+      sampled: The places in the response where the model had a choice.
+      context: The prompt and the response up to the last of those, which is all that is computed.
+    """
+
+    turn: Turn
+    advantage: float
+    sampled: Sequence[int]
+    context: Tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class RowShape:
+    """A micro-batch has `rows` rows of `tokens` nodes, whose targets go in chunks of `chunk`."""
+
+    rows: int
+    tokens: int
+    chunk: int
+
+    def target_bucket(self, targets: int) -> int:
+        """Unused chunks cost nothing, so the buckets can be far apart."""
+        return _coarse_bucket(targets, -(-self.tokens // self.chunk) * self.chunk)
+
+
+def microbatch_bucket(microbatches: int) -> int:
+    return _coarse_bucket(microbatches, 64)
+
+
+def _coarse_bucket(size: int, least: int) -> int:
+    return least if size <= least else _coarse_bucket(size, 8 * least)
+
+
+def make_example(turn: Turn, advantage: float) -> Example | None:
+    """None if every token of the response was forced."""
+    choices, tokens = turn.request.choices, turn.response.tokens
+    sampled: Sequence[int] = range(len(tokens))
+    if choices:
+        sampled = [at for at in sampled if len(allowed_tokens(choices, tokens[:at])) > 1]
+    if not sampled:
+        return None
+    return Example(turn, advantage, sampled, turn.request.prompt + tokens[: sampled[-1]])
+
+
+def minibatches(
+    played: Sequence[MetaEpisode], credits: Sequence[Credit], most_turns: int, seed: int
+) -> list[list[Example]]:
+    """Near-equal parts of the turns. Groups are shuffled but not mixed, as they share the most."""
+    pairs = list(zip(played, credits, strict=True))
+    pairs.sort(key=lambda pair: seeds.derive(seed, pair[0].matchup.group))
+    examples = [
+        example
+        for meta, credit in pairs
+        for turn, advantage in zip(meta.turns, credit.advantages.tolist(), strict=True)
+        if (example := make_example(turn, advantage))
+    ]
+    count = math.ceil(len(examples) / (most_turns or max(len(examples), 1)))
+    cuts = [len(examples) * part // count for part in range(1, count + 1)]
+    return [examples[start:stop] for start, stop in itertools.pairwise([0, *cuts])]
+
+
+@dataclasses.dataclass
+class _Row:
+    forest: Forest = dataclasses.field(default_factory=Forest)
+    # (node, token, advantage, log-probability), and for a choice the allowed tokens as well.
+    open_targets: list[tuple] = dataclasses.field(default_factory=list)
+    choice_targets: list[tuple] = dataclasses.field(default_factory=list)
+
+    def add(self, example: Example) -> None:
+        request, response = example.turn.request, example.turn.response
+        path = self.forest.add(example.context)
+        for at in example.sampled:
+            node, token = path[len(request.prompt) + at - 1], response.tokens[at]
+            scores = (example.advantage, response.logprobs[at])
+            if request.choices:
+                allowed = allowed_tokens(request.choices, response.tokens[:at])
+                self.choice_targets.append((node, allowed.index(token), *scores, allowed))
+            else:
+                self.open_targets.append((node, token, *scores))
+
+
+def pack(examples: Sequence[Example], shape: RowShape) -> Batch:
+    """Fills rows in sorted order, so a row holds each of its prefixes once. The arrays are NumPy's.
+
+    A tree that does not fit goes on in the next row, which repeats the prefix.
+    """
+    rows = [_Row()]
+    for example in sorted(examples, key=lambda example: example.context):
+        if len(rows[-1].forest) + rows[-1].forest.growth(example.context) > shape.tokens:
+            rows.append(_Row())
+        rows[-1].add(example)
+
+    microbatches = math.ceil(len(rows) / shape.rows)
+    leading = (microbatch_bucket(microbatches), shape.rows)
+    nodes = np.zeros((3, math.prod(leading), shape.tokens), np.int32)
+    nodes[2] = np.arange(1, shape.tokens + 1)  # A padding node sees itself alone.
+    for index, row in enumerate(rows):
+        forest = row.forest
+        nodes[:, index, : len(forest)] = forest.items, forest.depths, forest.ends()
+    tokens, positions, ends = nodes.reshape(3, *leading, shape.tokens)
+    kinds = ([row.open_targets for row in rows], [row.choice_targets for row in rows])
+    targets = tuple(_stack_targets(kind, leading, shape) for kind in kinds if any(kind))
+    return Batch(tokens, positions, ends, targets, np.int32(microbatches))  # type: ignore[arg-type]
+
+
+def _stack_targets(rows: Sequence[list[tuple]], leading: tuple[int, int], shape: RowShape) -> Targets:
+    size = (*leading, shape.target_bucket(max(map(len, rows))))
+    columns = list(zip(*itertools.chain.from_iterable(rows), strict=True))
+    places = np.concatenate([index * size[2] + np.arange(len(row)) for index, row in enumerate(rows)])
+
+    def spread(values: Any, dtype: type, fill: int = 0) -> Any:
+        values = np.asarray(values, dtype)
+        array = np.full((math.prod(size), *values.shape[1:]), fill, dtype)
+        array[places] = values
+        return array.reshape(*size, *values.shape[1:])
+
+    allowed = None
+    if len(columns) > 4:
+        width = bucket(max(map(len, columns[4])), 2)
+        allowed = spread([each + (-1,) * (width - len(each)) for each in columns[4]], np.int32, -1)
+    logprob = spread(columns[3], np.float32)
+    return Targets(
+        node=spread(columns[0], np.int32),
+        token=spread(columns[1], np.int32),
+        weight=spread(np.ones(len(places)), np.float32),
+        advantage=spread(columns[2], np.float32),
+        sampler_logprob=logprob,
+        old_logprob=logprob,
+        allowed=allowed,
+    )

@@ -1,0 +1,107 @@
+"""Attention under a prefix-tree mask, with a back end for each kind of device."""
+
+import functools
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+
+from mage_jax.models import sharding
+
+# (queries [B,T,H,E], keys [B,S,K,E], values [B,S,K,E], mask [B,T,S]) → [B,T,H,E]
+Backend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+
+KERNEL_MULTIPLE = 128  # The accelerators' kernels take lengths in multiples of this.
+
+
+def tree_mask(nodes: jax.Array, ends: jax.Array) -> jax.Array:
+    """Query i sees key j when j ≤ i < ends[j]. `nodes` is [B, T], `ends` [B, S]."""
+    nodes = nodes[:, :, None]
+    return (jnp.arange(ends.shape[1]) <= nodes) & (nodes < ends[:, None, :])
+
+
+def plain(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
+    """softmax(q·kᵀ / √E)·v with the whole score matrix. Every query must see a key."""
+    rows, length, heads, size = queries.shape
+    _, context, kv_heads, _ = keys.shape
+    chex.assert_shape(mask, (rows, length, context))
+    # The query heads of one KV head make a single matrix product.
+    grouped = (queries * size**-0.5).reshape(rows, length, kv_heads, heads // kv_heads, size)
+    scores = jnp.einsum("btkge,bske->bkgts", grouped, keys, preferred_element_type=jnp.float32)
+    scores = jnp.where(mask[:, None, None], scores, -1e30)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    mixed = jnp.einsum("bkgts,bske->bkgte", weights.astype(values.dtype), values)
+    mixed = (mixed / weights.sum(axis=-1, keepdims=True)).astype(values.dtype)
+    return mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape)
+
+
+def fused(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
+    """cuDNN's flash attention, which takes the mask as a dense bias."""
+    return jax.nn.dot_product_attention(
+        queries, keys, values, mask=mask[:, None], implementation="cudnn"
+    )
+
+
+def splash(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, interpret: bool = False
+) -> jax.Array:
+    """The TPU's sparse flash attention, which skips the blocks that the mask leaves empty."""
+    from jax.experimental.pallas.ops.tpu import splash_attention
+
+    along_queries, along_keys = (
+        next(block for block in (512, 256, 128) if length % block == 0) for length in mask.shape[1:]
+    )
+    blocks = splash_attention.BlockSizes(
+        block_q=along_queries,
+        block_q_dq=along_queries,
+        block_q_dkv=along_queries,
+        block_kv=along_keys,
+        block_kv_dq=along_keys,
+        block_kv_dkv=along_keys,
+    )
+
+    def one_row(row: tuple[jax.Array, ...]) -> jax.Array:
+        *inputs, visible = row
+        kernel = splash_attention.make_splash_mha_single_device(
+            visible[None], block_sizes=blocks, interpret=interpret
+        )
+        # JAX 0.10 turns this flag into a tracer when the kernel is built under `jit`.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
+        return kernel(*(x.swapaxes(0, 1) for x in inputs)).swapaxes(0, 1)
+
+    return jax.lax.map(one_row, (queries * queries.shape[-1] ** -0.5, keys, values, mask))
+
+
+def per_device(backend: Backend, mesh: Mesh, kv_heads: int) -> Backend:
+    """Runs a kernel, which the compiler cannot split, on each device's own rows and heads."""
+    heads = PartitionSpec(sharding.ROWS, None, sharding.head_axis(kv_heads, mesh))
+    specs = (heads, heads, heads, PartitionSpec(sharding.ROWS))
+    return jax.shard_map(backend, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
+
+
+def fastest(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, *, mesh: Mesh
+) -> jax.Array:
+    """The device's own kernel if it takes these shapes, else `plain`."""
+    platform, size = sharding.platform(mesh), queries.shape[-1]
+    backend: Backend = plain
+    if all(length % KERNEL_MULTIPLE == 0 for length in mask.shape[1:]):
+        if platform == "tpu" and size % 64 == 0:
+            backend = per_device(splash, mesh, keys.shape[2])
+        elif _has_cudnn(mesh) and queries.dtype == jnp.bfloat16 and size % 8 == 0 and size <= 128:
+            backend = per_device(fused, mesh, keys.shape[2])
+    return backend(queries, keys, values, mask)
+
+
+def _has_cudnn(mesh: Mesh) -> bool:
+    """cuDNN's flash attention needs an NVIDIA card of the Ampere generation or later."""
+    capability = str(getattr(mesh.devices.flat[0], "compute_capability", ""))
+    major = capability.partition(".")[0]
+    return sharding.platform(mesh) == "gpu" and major.isdigit() and int(major) >= 8
+
+
+def choose_backend(name: str, mesh: Mesh) -> Backend:
+    """The back end for the config field `model.attention`."""
+    return plain if name == "plain" else functools.partial(fastest, mesh=mesh)

@@ -1,0 +1,163 @@
+"""The Flax decoder that the sampler and the learner share.
+
+Its variables are two collections: `params`, named as in Hugging Face checkpoints, and the LoRA
+`adapter`. Layers are stacked along a first axis. How tokens attend to each other is a function
+passed in, which is all that differs between training, prefill and decoding.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from mage_jax.models import rotary, sharding
+from mage_jax.models.architecture import Architecture
+
+Variables = dict[str, Any]
+# (queries [B,T,H,E], keys [B,T,K,E], values [B,T,K,E], cache, layer) → (mixed [B,T,H,E], cache)
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
+
+
+def _declare(module: nn.Module, name: str, init: Callable, **axes: int) -> jax.Array:
+    """A weight whose keywords give the logical name and size of each axis."""
+    labelled = nn.with_partitioning(init, tuple(axes))
+    return module.param(name, labelled, tuple(axes.values()), jnp.float32)
+
+
+class Norm(nn.Module):
+    """x / rms(x) · weight, with the statistics in float32."""
+
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weight = _declare(self, "weight", nn.initializers.ones, features=x.shape[-1])
+        exact = x.astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.mean(exact * exact, axis=-1, keepdims=True) + self.epsilon)
+        return (exact * scale).astype(x.dtype) * weight.astype(x.dtype)
+
+
+class Linear(nn.Module):
+    """x·W + b + (alpha / rank)·x·A·B (Hu et al., arXiv 2106.09685)."""
+
+    size: int
+    axes: tuple[str, str]
+    lora_rank: int
+    lora_alpha: float
+    biased: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        inputs, outputs = {self.axes[0]: x.shape[-1]}, {self.axes[1]: self.size}
+        weight = _declare(self, "weight", nn.initializers.lecun_normal(), **inputs, **outputs)
+        y = x @ weight.astype(x.dtype)
+        if self.biased:
+            y += _declare(self, "bias", nn.initializers.zeros, **outputs).astype(x.dtype)
+        # Left out of the variables, the adapter is off: that is the starting model.
+        if self.lora_rank and (self.is_initializing() or self.has_variable("adapter", "a")):
+            like_peft = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+            a = self._adapter("a", like_peft, **inputs, rank=self.lora_rank)
+            b = self._adapter("b", nn.initializers.zeros, rank=self.lora_rank, **outputs)
+            y += (x @ a.astype(x.dtype) * (self.lora_alpha / self.lora_rank)) @ b.astype(x.dtype)
+        return y
+
+    def _adapter(self, name: str, init: Callable, **axes: int) -> jax.Array:
+        def create() -> Any:
+            labelled = nn.with_partitioning(init, tuple(axes))
+            return labelled(self.make_rng("params"), tuple(axes.values()), jnp.float32)
+
+        return self.variable("adapter", name, create).value
+
+
+class Layer(nn.Module):
+    """Attention and a gated MLP, each added to the residual stream."""
+
+    architecture: Architecture
+    mesh: jax.sharding.Mesh
+    lora_rank: int
+    lora_alpha: float
+    attend: Attend
+
+    @nn.compact
+    def __call__(
+        self, carry: tuple[jax.Array, Any], index: jax.Array, rotation: rotary.Rotation
+    ) -> tuple[tuple[jax.Array, Any], None]:
+        x, cache = carry
+        shape = self.architecture
+
+        def norm(name: str, x: jax.Array) -> jax.Array:
+            return Norm(shape.norm_epsilon, name=name)(x)
+
+        def linear(name: str, x: jax.Array, size: int, *axes: str, biased: bool = False) -> Any:
+            layer = Linear(
+                size, (axes[0], axes[1]), self.lora_rank, self.lora_alpha, biased, name=name
+            )
+            return layer(x)
+
+        def heads(name: str, x: jax.Array, count: int) -> jax.Array:
+            biased = shape.family == "qwen2"
+            flat = linear(name, x, count * shape.head_size, "width", "heads", biased=biased)
+            return flat.reshape(*x.shape[:-1], count, shape.head_size)
+
+        normed = norm("input_layernorm", x)
+        queries = heads("q_proj", normed, shape.heads)
+        keys = heads("k_proj", normed, shape.kv_heads)
+        values = heads("v_proj", normed, shape.kv_heads)
+        if shape.family == "qwen3":
+            queries, keys = norm("q_norm", queries), norm("k_norm", keys)
+        queries, keys = rotary.rotate(queries, rotation), rotary.rotate(keys, rotation)
+        mixed, cache = self.attend(queries, keys, values, cache, index)
+        x += linear("o_proj", mixed.reshape(*x.shape[:-1], -1), shape.width, "heads", "width")
+
+        normed = norm("post_attention_layernorm", sharding.by_rows(x, self.mesh))
+        gate = linear("gate_proj", normed, shape.mlp_width, "width", "mlp")
+        up = linear("up_proj", normed, shape.mlp_width, "width", "mlp")
+        x += linear("down_proj", jax.nn.silu(gate) * up, shape.width, "mlp", "width")
+        return (sharding.by_rows(x, self.mesh), cache), None
+
+
+class Decoder(nn.Module):
+    """Maps tokens to final hidden states. `head` turns those into logits, only where needed."""
+
+    architecture: Architecture
+    mesh: jax.sharding.Mesh
+    dtype: Any = jnp.float32
+    lora_rank: int = 0
+    lora_alpha: float = 1.0
+    remat: bool = False
+
+    @nn.compact
+    def __call__(
+        self, tokens: jax.Array, positions: jax.Array, attend: Attend, cache: Any = None
+    ) -> tuple[jax.Array, Any]:
+        """`tokens` and `positions` are [B, T]. Returns hidden states [B, T, D] and the cache."""
+        shape = self.architecture
+        table = {"vocabulary": shape.vocabulary, "width": shape.width}
+        small = nn.initializers.normal(0.02 if shape.tied_embeddings else 1.0)
+        embedding = _declare(self, "embed_tokens", small, **table)
+        if not shape.tied_embeddings:
+            _declare(self, "lm_head", nn.initializers.normal(0.02), **table)
+        x = sharding.by_rows(embedding[tokens].astype(self.dtype), self.mesh)
+
+        layers = nn.scan(
+            nn.remat(Layer, prevent_cse=False) if self.remat else Layer,
+            variable_axes={"params": 0, "adapter": 0},
+            split_rngs={"params": True},
+            in_axes=(0, nn.broadcast),
+            metadata_params={nn.PARTITION_NAME: "layers"},
+            check_constancy_invariants=False,  # The check traces the layer a second time.
+        )(shape, self.mesh, self.lora_rank, self.lora_alpha, attend, name="layers")
+        rotation = rotary.rotation(shape, positions)
+        (x, cache), _ = layers((x, cache), jnp.arange(shape.layers), rotation)
+        return Norm(shape.norm_epsilon, name="norm")(x), cache
+
+    @property
+    def head_name(self) -> str:
+        return "embed_tokens" if self.architecture.tied_embeddings else "lm_head"
+
+    @nn.nowrap
+    def head(self, variables: Variables) -> jax.Array:
+        """The output matrix [V, D]."""
+        return variables["params"][self.head_name].astype(self.dtype)

@@ -1,0 +1,93 @@
+"""Finds a Hugging Face model, on the hub or in a folder, and reads all but its weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mage_jax.errors import UserError
+from mage_jax.models.architecture import Architecture, from_config
+from mage_jax.rollout.chat import ChatFormat
+
+TEXT_FILES = ["config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json"]
+TEXT_FILES += ["added_tokens.json", "chat_template.jinja", "vocab.json", "merges.txt"]
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_MESSAGE = "MAGEJAXMESSAGE"
+
+
+def fetch(source: str, files: list[str], revision: str | None = None) -> Path:
+    """The folder `source`, or one that holds these `files` of that hub model."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if source.startswith((".", "/", "~")) or source.count("/") > 1:
+        raise UserError(f"There is no model folder at '{source}'.")
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=files)
+        )
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"'{source}' is gated. Accept its terms on huggingface.co and set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UserError(
+            f"Unknown model '{source}': it is neither 'tiny', a folder nor a model on the hub."
+            " Check the spelling, or set HF_TOKEN if it is private."
+        ) from error
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, OSError) as error:
+        raise UserError(
+            f"Cannot download the model '{source}' ({type(error).__name__}), and it is not cached."
+            " Check its name and the network, or set model.source to a folder."
+        ) from error
+
+
+def revision_of(source: str, folder: Path) -> str | None:
+    """The commit of a fetched hub model, which names its folder in the cache."""
+    return None if Path(source).expanduser().is_dir() else folder.name
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    if not isinstance(contents, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return contents
+
+
+def read_architecture(folder: Path) -> Architecture:
+    return from_config(read_json(folder / "config.json"))
+
+
+def read_chat(folder: Path, thinking: bool) -> ChatFormat:
+    """The model's tokenizer, and its chat template rendered around a single user message."""
+    import transformers  # Slow to import, and the tiny model has no use for it.
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    if not tokenizer.chat_template:
+        raise UserError(f"The model in {folder} has no chat template. Use an instruct model.")
+    rendered = tokenizer.apply_chat_template(
+        [{"role": "user", "content": _MESSAGE}],
+        tokenize=False,
+        add_generation_prompt=True,
+        enable_thinking=thinking,
+    )
+    opening, found, closing = str(rendered).partition(_MESSAGE)
+    if not found:
+        raise UserError(f"The chat template in {folder} leaves the user's message out.")
+
+    stops = [tokenizer.eos_token_id]
+    if (generation := folder / "generation_config.json").exists():
+        listed = read_json(generation).get("eos_token_id")
+        stops += listed if isinstance(listed, list) else [listed]
+    stop_tokens = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
+    if not stop_tokens:
+        raise UserError(f"The model in {folder} names no end-of-sequence token.")
+    return ChatFormat(tokenizer.backend_tokenizer.to_str(), opening, closing, stop_tokens)

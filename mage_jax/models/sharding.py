@@ -1,0 +1,45 @@
+"""Where each axis of a weight or an activation lives on a data × FSDP × tensor mesh."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+ROWS = ("data", "fsdp")  # The mesh axes that split the rows of a batch.
+_MESH_AXIS = {"width": "fsdp", "heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}
+
+
+def make_mesh(devices: Sequence[jax.Device], data: int, fsdp: int, tensor: int) -> Mesh:
+    """Hosts stay contiguous, so the tensor axis, which talks the most, stays within a host."""
+    ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+    grid = np.array(ordered).reshape(data, fsdp, tensor)
+    return Mesh(grid, ("data", "fsdp", "tensor"), axis_types=(AxisType.Auto,) * 3)
+
+
+def for_weight(axes: Sequence[str | None], shape: Sequence[int], mesh: Mesh) -> NamedSharding:
+    """Splits a weight by its logical `axes`. An axis that the mesh does not divide stays whole."""
+    names = [_MESH_AXIS.get(axis or "") for axis in axes]
+    spec = [
+        name if name and size % mesh.shape[name] == 0 else None
+        for name, size in zip(names, shape, strict=True)
+    ]
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def head_axis(kv_heads: int, mesh: Mesh) -> str | None:
+    """The mesh axis that splits attention heads, if it can."""
+    return "tensor" if kv_heads % mesh.shape["tensor"] == 0 else None
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_rows(x: jax.Array, mesh: Mesh) -> jax.Array:
+    """Keeps activations split by row, so that FSDP gathers the weights and not the other way."""
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(ROWS)))
+
+
+def platform(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform

@@ -1,0 +1,77 @@
+"""Resolves `config.model` into a description of the starting model, and loads its weights."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from mage_jax.games.protocol import Game
+from mage_jax.models import hub, safetensors_io, sharding, tiny, weights
+from mage_jax.models.architecture import KNOWN, Architecture
+from mage_jax.models.decoder import Decoder
+from mage_jax.rollout.chat import ChatFormat, Codec
+from mage_jax.rollout.rehearsal import Scene, rehearse
+from mage_jax.settings import ModelSettings, Settings
+
+_REHEARSED_EPISODES = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """All of the starting model but its weights. A run stores it, so it never shifts under one.
+
+    Attributes:
+      revision: The commit of a model from the hub.
+    """
+
+    architecture: Architecture
+    chat: ChatFormat
+    revision: str | None = None
+
+
+def starts_at_random(model: ModelSettings) -> bool:
+    return model.source == "tiny" or model.random_weights
+
+
+def make_blueprint(settings: Settings, game: Game) -> Blueprint:
+    model = settings.model
+    if not starts_at_random(model):
+        folder = hub.fetch(model.source, hub.TEXT_FILES)
+        architecture = hub.read_architecture(folder)
+        revision = hub.revision_of(model.source, folder)
+        return Blueprint(architecture, hub.read_chat(folder, model.thinking), revision)
+    scenes = rehearse(game, settings.rollout, _REHEARSED_EPISODES)
+    chat = _chat_for(scenes, settings.rollout.note_words)
+    if model.source == "tiny":
+        return Blueprint(tiny.tiny_architecture(model.tiny, Codec(chat).size), chat)
+    return Blueprint(architecture_of(model.source), chat)
+
+
+def architecture_of(source: str) -> Architecture:
+    """The architecture of a pretrained model, without a download if it is a known one."""
+    return KNOWN.get(source) or hub.read_architecture(hub.fetch(source, ["config.json"]))
+
+
+def _chat_for(scenes: Sequence[Scene], note_words: Sequence[str]) -> ChatFormat:
+    actions = sorted({action for scene in scenes for action in scene.actions})
+    lines = (block for scene in scenes for block in scene.wording.blocks())
+    return tiny.tiny_chat(lines, [*note_words, *actions[:256]])
+
+
+def make_decoder(settings: Settings, architecture: Architecture, mesh: Mesh) -> Decoder:
+    model = settings.model
+    automatic = "float32" if sharding.platform(mesh) == "cpu" else "bfloat16"
+    dtype = jnp.dtype(automatic if model.dtype == "auto" else model.dtype)
+    return Decoder(
+        architecture, mesh, dtype, model.lora_rank, model.lora_alpha, settings.learner.remat
+    )
+
+
+def starting_params(settings: Settings, blueprint: Blueprint, decoder: Decoder, dtype: Any) -> Any:
+    """The starting model's `params`, sharded for `decoder`."""
+    if starts_at_random(settings.model):
+        return weights.random_weights(decoder, "params", settings.seed, dtype)
+    folder = hub.fetch(settings.model.source, hub.WEIGHT_FILES, blueprint.revision)
+    return safetensors_io.load_params(folder, weights.layout(decoder, "params", dtype))

@@ -1,0 +1,48 @@
+"""The shapes and shardings of a decoder's variables, and their random start."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from mage_jax.models import sharding
+from mage_jax.models.decoder import Decoder, Variables
+
+
+def _initialise(decoder: Decoder, key: jax.Array) -> Variables:
+    rows = jnp.zeros((decoder.mesh.size, 1), jnp.int32)
+    return dict(decoder.init(key, rows, rows, lambda queries, *_: (queries, None)))
+
+
+@functools.cache
+def _labelled(decoder: Decoder) -> Variables:
+    return jax.eval_shape(lambda: _initialise(decoder, jax.random.key(0)))
+
+
+def layout(decoder: Decoder, collection: str, dtype: Any = jnp.float32) -> Any:
+    """A `ShapeDtypeStruct` with its sharding for each weight of `params` or `adapter`."""
+
+    def place(weight: nn.Partitioned) -> jax.ShapeDtypeStruct:
+        shape = weight.value.shape
+        where = sharding.for_weight(weight.names, shape, decoder.mesh)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=where)
+
+    return jax.tree.map(
+        place, _labelled(decoder)[collection], is_leaf=lambda x: isinstance(x, nn.Partitioned)
+    )
+
+
+def shardings(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def random_weights(decoder: Decoder, collection: str, seed: int, dtype: Any = jnp.float32) -> Any:
+    """Fresh weights, created straight into their shardings."""
+
+    def create(seed: jax.Array) -> Any:
+        weights = nn.unbox(_initialise(decoder, jax.random.key(seed))[collection])
+        return jax.tree.map(lambda weight: weight.astype(dtype), weights)
+
+    return jax.jit(create, out_shardings=shardings(layout(decoder, collection)))(seed)

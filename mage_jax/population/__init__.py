@@ -1,0 +1,1 @@
+"""The pool of opponents, matchmaking, ratings and the snapshot store."""

@@ -1,0 +1,30 @@
+"""Decides who plays whom, in which seat and on which deals, in a training step."""
+
+from mage_jax import seeds
+from mage_jax.population.pool import Pool, draw_opponents
+from mage_jax.rollout.records import Matchup
+from mage_jax.settings import RolloutSettings, Settings
+
+
+def episode_starts(seed: int, episodes: int, rollout: RolloutSettings) -> tuple[int, ...]:
+    """The game's seed for each episode of a meta-episode."""
+    return tuple(seeds.derive(seed, episode * rollout.redeal) for episode in range(episodes))
+
+
+def training_matchups(settings: Settings, pool: Pool, seats: int, step: int) -> list[Matchup]:
+    """The meta-episodes of a step, in (group, member) order. Seats alternate between groups."""
+    rollout, seed = settings.rollout, seeds.derive(settings.seed, "step", step)
+    by_group = draw_opponents(pool, rollout.groups, seeds.derive(seed, "opponents"))
+    matchups = []
+    for group, opponent in enumerate(by_group):
+        group_seed = seeds.derive(seed, group)
+        opponents = [opponent] * rollout.group_size
+        if settings.population.mixed_groups:
+            opponents = draw_opponents(pool, rollout.group_size, seeds.derive(group_seed, "mix"))
+        starts = episode_starts(group_seed, rollout.episodes, rollout)
+        seat = (step + group) % seats
+        matchups += [
+            Matchup(group, each, seat, starts, group_seed, seeds.derive(group_seed, "member", index))
+            for index, each in enumerate(opponents)
+        ]
+    return matchups

@@ -1,0 +1,70 @@
+"""Plays a meta-episode: an episode, a reflection, the next episode, and so on."""
+
+import contextlib
+import functools
+
+from mage_jax import seeds
+from mage_jax.games.loading import load_opponent
+from mage_jax.games.protocol import Episode, Game, Outcome
+from mage_jax.rollout.chat import Codec
+from mage_jax.rollout.players import ModelPlayer, Playing, ScriptedPlayer
+from mage_jax.rollout.prompts import Prompter
+from mage_jax.rollout.records import Contestant, Matchup, Memory, MetaEpisode
+from mage_jax.settings import RolloutSettings
+
+Player = ModelPlayer | ScriptedPlayer
+
+
+class Table:
+    """One game under one protocol, at which any number of meta-episodes can be in progress."""
+
+    def __init__(self, game: Game, rollout: RolloutSettings, codec: Codec) -> None:
+        self._game = game
+        self._rollout = rollout
+        self._codec = codec
+        self._prompter = Prompter(game, rollout)
+        self._script = functools.cache(functools.partial(load_opponent, game))
+
+    def play(self, matchup: Matchup) -> Playing[MetaEpisode]:
+        seat, seed = matchup.seat, matchup.member_seed
+        agent = self._seat(matchup.agent, seed, matchup.memory)
+        players = {seat: agent}
+        if self._game.seats == 2:
+            seed = matchup.group_seed if matchup.opponent.scripted else seed
+            players[1 - seat] = self._seat(matchup.opponent, seeds.derive(seed, "opponent"), ())
+
+        outcomes = []
+        for number, start in enumerate(matchup.starts, start=1):
+            with contextlib.closing(self._game.start(start, matchup.held_out)) as episode:
+                outcome = yield from self._play_episode(episode, players, seat)
+                views = {each: episode.view(each) for each in players}
+            outcomes.append(outcome)
+            if number == len(matchup.starts) or (self._rollout.stop_on_success and outcome.success):
+                break
+            for each, player in players.items():
+                yield from player.remember(views[each])
+        return MetaEpisode(matchup, tuple(agent.turns), tuple(outcomes), agent.memory)
+
+    def _seat(self, contestant: Contestant, seed: int, memory: Memory) -> Player:
+        if contestant.scripted:
+            return ScriptedPlayer(self._script(contestant.name), seed)
+        return ModelPlayer(
+            contestant.name, seed, self._rollout, self._prompter, self._codec, memory
+        )
+
+    def _play_episode(
+        self, episode: Episode, players: dict[int, Player], seat: int
+    ) -> Playing[Outcome]:
+        """Plays to the end, or until a seat is out of turns, and returns the agent's outcome."""
+        turns_left = dict.fromkeys(players, self._game.max_turns)
+        while (mover := episode.to_move()) is not None and turns_left[mover]:
+            turns_left[mover] -= 1
+            yield from players[mover].act(episode, mover)
+            players[seat].pay(episode.outcome(seat).reward)
+
+        outcome = episode.outcome(seat)
+        if mover is not None and self._game.seats == 2:  # Stalling must never pay.
+            worst = self._game.forfeit
+            outcome = worst if mover == seat else Outcome(-worst.reward, -worst.score, True)
+            players[seat].pay(outcome.reward)
+        return outcome

@@ -1,0 +1,104 @@
+"""Builds prompts from stable to changing (rules, memory, this episode), so they extend each other.
+
+A prompt is a list of blocks that each end a line. Blocks are encoded one by one, so a shared
+stretch of text is always a shared stretch of tokens.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+from mage_jax.errors import UserError
+from mage_jax.games.protocol import Game, View
+from mage_jax.rollout.chat import Codec
+from mage_jax.rollout.records import Memory, Tokens
+from mage_jax.settings import RolloutSettings
+
+_SAME_OPPONENT = "Your opponent stays the same in every episode."
+_SAME_START = "Every episode has the same start."
+_BARE_ACTION = "Reply with your action alone."
+_TAGGED_ACTION = "Think if you need to, then give your action between <action> and </action>."
+_LAST_WAS_INVALID = "Your last reply held no legal action, and used up a turn."
+_BARE_NOTE = "Write a short note for your next episode."
+_TAGGED_NOTE = (
+    "That episode is over. Work out what it taught you and what to do differently, then write a"
+    " note for your next episode between <remark> and </remark>."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Wording:
+    """The text of one prompt, split by what may be dropped when it is too long."""
+
+    rules: str
+    memory: Sequence[Sequence[str]]  # The blocks of each earlier episode, oldest first.
+    heading: str
+    events: Sequence[str]
+    ending: Sequence[str]
+
+    def blocks(self) -> list[str]:
+        memory = itertools.chain.from_iterable(self.memory)
+        return [self.rules, *memory, self.heading, *self.events, *self.ending]
+
+
+class Prompter:
+    """Words the prompts of one game under one protocol."""
+
+    def __init__(self, game: Game, rollout: RolloutSettings) -> None:
+        self._rollout = rollout
+        lines = [game.rules.strip()]
+        if rollout.memory != "none":
+            lines += [_SAME_OPPONENT] * (game.seats == 2) + [_SAME_START] * (not rollout.redeal)
+        self._rules = "\n".join(lines + [_BARE_ACTION] * rollout.constrained)
+
+    def play(self, memory: Memory, view: View, after_invalid: bool = False) -> Wording:
+        ending = [view.situation] * bool(view.situation) + [_LAST_WAS_INVALID] * after_invalid
+        return self._word(memory, view, ending + [_TAGGED_ACTION] * (not self._rollout.constrained))
+
+    def reflect(self, memory: Memory, view: View) -> Wording:
+        request = _BARE_NOTE if self._rollout.constrained else _TAGGED_NOTE
+        return self._word(memory, view, [view.situation] * bool(view.situation) + [request])
+
+    def _word(self, memory: Memory, view: View, ending: Sequence[str]) -> Wording:
+        earlier = []
+        for number, past in enumerate(memory if self._rollout.memory != "none" else (), start=1):
+            events = past.events if self._rollout.memory != "reflection" else ()
+            note = () if past.note is None else (f"Your note: {past.note}",)
+            earlier.append((f"Episode {number}:", *events, *note))
+        return Wording(self._rules, earlier, f"Episode {len(memory) + 1}:", view.events, ending)
+
+
+def encode_prompt(wording: Wording, codec: Codec, limit: int) -> tuple[Tokens, int]:
+    """The prompt's tokens, and how many entries were dropped to keep them within `limit`.
+
+    The oldest memory goes first. Then go this episode's events, oldest first, except for the
+    first, which often states the task, and the latest.
+    """
+    for dropped in itertools.count():
+        tokens = list(codec.opening)
+        for block in wording.blocks():
+            tokens += codec.encode(block + "\n")
+        tokens += codec.closing
+        if len(tokens) <= limit:
+            return tuple(tokens), dropped
+        if wording.memory:
+            wording = dataclasses.replace(wording, memory=wording.memory[1:])
+        elif len(wording.events) > 2:
+            wording = dataclasses.replace(wording, events=[wording.events[0], *wording.events[2:]])
+        else:
+            break
+    raise UserError(
+        f"The rules and one observation take {len(tokens)} tokens, but rollout.prompt_tokens is"
+        f" {limit}. Raise it."
+    )
+
+
+def encode_choices(actions: Sequence[str], codec: Codec, limit: int) -> tuple[Tokens, ...]:
+    """The response that stands for each action. The stop token tells "up" from "up, left"."""
+    choices = tuple((*codec.encode(action), codec.stop_tokens[0]) for action in actions)
+    longest = max(map(len, choices))
+    if longest > limit:
+        raise UserError(
+            f"An action takes {longest} tokens, but rollout.response_tokens is {limit}. Raise it."
+        )
+    return choices

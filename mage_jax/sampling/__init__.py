@@ -1,0 +1,1 @@
+"""The KV cache, the scheduler and the decode loop."""

@@ -1,0 +1,109 @@
+"""Lays sequences out as the fixed-shape rows that the device programs take."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mage_jax.forest import Forest
+from mage_jax.rollout.records import Tokens
+from mage_jax.sampling.cache import Queries
+from mage_jax.sampling.geometry import Geometry
+
+_SHARING_ROWS = 8  # How many responses with a common prompt decode over one copy of it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """The stretch `tokens[start:]` of a sequence, and the pages that it reads and writes."""
+
+    tokens: Tokens
+    start: int
+    pages: list[int]
+
+
+class _Row:
+    """Queries over one forest of pages."""
+
+    def __init__(self, page_size: int) -> None:
+        self.page_size = page_size
+        self.forest = Forest()
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.nodes: list[int] = []
+
+    def add(self, tokens: Tokens, start: int, stop: int, pages: list[int]) -> None:
+        path, size = self.forest.add(pages), self.page_size
+        self.tokens += tokens[start:stop]
+        self.positions += range(start, stop)
+        self.nodes += (path[at // size] * size + at % size for at in range(start, stop))
+
+
+def prefill_batches(
+    spans: Sequence[Span], geometry: Geometry
+) -> Iterator[tuple[Queries, list[int]]]:
+    """Cuts spans, sorted by their pages, into calls of one row.
+
+    With each call come the queries at which spans end, for the next so many spans in order.
+    """
+
+    def finish(row: _Row) -> Queries:
+        length = geometry.query_bucket(len(row.tokens))
+        return _stack([row], 1, length, geometry.context_bucket(len(row.forest)))
+
+    row, finals = _Row(geometry.page_size), list[int]()
+    for span in spans:
+        start = span.start
+        while start < len(span.tokens):
+            stop = min(len(span.tokens), start + geometry.prefill_tokens - len(row.tokens))
+            pages = span.pages[: geometry.pages_for(stop)]
+            context = len(row.forest) + row.forest.growth(pages)
+            if stop == start or context > geometry.prefill_context(len(pages)):
+                yield finish(row), finals
+                row, finals = _Row(geometry.page_size), []
+            else:
+                row.add(span.tokens, start, stop, pages)
+                start = stop
+        finals.append(len(row.tokens) - 1)
+    if row.tokens:
+        yield finish(row), finals
+
+
+def decode_batch(spans: Sequence[Span], geometry: Geometry) -> Queries:
+    """Lays out one-token spans, sorted by their pages, in order and padded at the end.
+
+    Neighbours share a row, and so one copy of their common prompt, if that halves what is read.
+    """
+    count = geometry.row_bucket(len(spans))
+
+    def lay_out(together: int) -> tuple[list[_Row], int]:
+        rows = [_Row(geometry.page_size) for _ in range(0, len(spans), together)]
+        for index, span in enumerate(spans):
+            rows[index // together].add(span.tokens, span.start, span.start + 1, span.pages)
+        return rows, geometry.decode_context(max(len(row.forest) for row in rows))
+
+    alone = geometry.decode_context(max(len(span.pages) for span in spans))
+    if not geometry.paged_kernel and count % _SHARING_ROWS == 0:
+        rows, width = lay_out(_SHARING_ROWS)
+        if 2 * width <= _SHARING_ROWS * alone:
+            return _stack(rows, count // _SHARING_ROWS, _SHARING_ROWS, width)
+    return _stack(lay_out(1)[0], count, 1, alone)
+
+
+def _stack(rows: Sequence[_Row], count: int, length: int, width: int) -> Queries:
+    return Queries(
+        tokens=padded([row.tokens for row in rows], (count, length), 0),
+        positions=padded([row.positions for row in rows], (count, length), 0),
+        nodes=padded([row.nodes for row in rows], (count, length), -1),
+        pages=padded([row.forest.items for row in rows], (count, width), 0),
+        # Padding queries look at the first page, and no query can see a later one that ends at 1.
+        ends=padded([row.forest.ends() for row in rows], (count, width), 1),
+    )
+
+
+def padded(rows: Sequence[Sequence[int]], shape: tuple[int, int], fill: int) -> Any:
+    array = np.full(shape, fill, np.int32)
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row
+    return array

@@ -1,0 +1,100 @@
+"""The KV cache as a value, and attention that writes to it and reads from it.
+
+The cache is one array [L·P, page size, 2·K, E], with keys and values interleaved by head. All
+layers share it, so that the scan over layers updates it in place.
+"""
+
+import functools
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from mage_jax.models import attention, sharding
+from mage_jax.models.decoder import Attend, Decoder
+from mage_jax.sampling.geometry import Geometry
+from mage_jax.sampling.pages import SCRATCH_PAGE
+
+
+@flax.struct.dataclass
+class Queries:
+    """Tokens to compute, in rows that each attend over a forest of pages (see `forest`)."""
+
+    tokens: jax.Array  # [B, T]
+    positions: jax.Array  # [B, T]
+    nodes: jax.Array  # [B, T] The token's index in its row's context; −1 is padding.
+    pages: jax.Array  # [B, W] The context, depth first.
+    ends: jax.Array  # [B, W] One past each page's last descendant.
+
+
+def cache_layout(decoder: Decoder, geometry: Geometry) -> jax.ShapeDtypeStruct:
+    model = decoder.architecture
+    shape = (model.layers * geometry.pages, geometry.page_size, 2 * model.kv_heads, model.head_size)
+    spec = PartitionSpec(None, None, sharding.head_axis(model.kv_heads, decoder.mesh))
+    return jax.ShapeDtypeStruct(shape, decoder.dtype, sharding=NamedSharding(decoder.mesh, spec))
+
+
+def attend_gathered(rows: Queries, geometry: Geometry, backend: attention.Backend) -> Attend:
+    """Copies each row's pages out of the cache, and attends over them under the tree mask."""
+    ends = jnp.repeat(rows.ends * geometry.page_size, geometry.page_size, axis=1)
+    mask = attention.tree_mask(jnp.maximum(rows.nodes, 0), ends)
+
+    def attend(
+        queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        cache = _write(cache, keys, values, rows, layer * geometry.pages)
+        context = cache.at[layer * geometry.pages + rows.pages].get(mode="promise_in_bounds")
+        context = context.reshape(*ends.shape, keys.shape[2], 2, -1)
+        return backend(queries, context[..., 0, :], context[..., 1, :], mask), cache
+
+    return attend
+
+
+def attend_paged(rows: Queries, geometry: Geometry, decoder: Decoder) -> Attend:
+    """Reads the pages in place with the TPU's kernel. Each row is one query over one path."""
+    from jax.experimental.pallas import tpu as pallas_tpu
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+    count, width = rows.pages.shape
+    axis = sharding.head_axis(decoder.architecture.kv_heads, decoder.mesh)
+    heads = PartitionSpec(None, axis)
+
+    @functools.partial(
+        jax.shard_map,
+        mesh=decoder.mesh,
+        in_specs=(heads, PartitionSpec(None, None, axis), PartitionSpec(), PartitionSpec()),
+        out_specs=heads,
+        check_vma=False,
+    )
+    def kernel(queries: jax.Array, cache: jax.Array, lengths: jax.Array, pages: jax.Array):  # type: ignore[no-untyped-def]
+        run = functools.partial(
+            ragged_paged_attention,
+            *(queries, cache, lengths, pages, jnp.arange(count + 1), jnp.array([count])),
+            sm_scale=queries.shape[-1] ** -0.5,
+            num_kv_pages_per_block=min(width, geometry.pages_for(1024)),
+            num_queries_per_block=min(count, 8),
+        )
+        with pallas_tpu.force_tpu_interpret_mode(
+            pallas_tpu.InterpretParams() if geometry.interpret else None
+        ):
+            return run()
+
+    def attend(
+        queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        cache = _write(cache, keys, values, rows, layer * geometry.pages)
+        lengths = jnp.maximum(rows.nodes[:, 0], 0) + 1
+        mixed = kernel(queries[:, 0], cache, lengths, layer * geometry.pages + rows.pages)
+        return mixed[:, None], cache
+
+    return attend
+
+
+def _write(
+    cache: jax.Array, keys: jax.Array, values: jax.Array, rows: Queries, first_page: jax.Array
+) -> jax.Array:
+    index, offset = jnp.divmod(jnp.maximum(rows.nodes, 0), cache.shape[1])
+    pages = jnp.where(rows.nodes < 0, SCRATCH_PAGE, jnp.take_along_axis(rows.pages, index, axis=1))
+    entries = jnp.stack([keys, values], axis=3).reshape(*rows.nodes.shape, *cache.shape[2:])
+    return cache.at[first_page + pages, offset].set(entries, mode="promise_in_bounds")

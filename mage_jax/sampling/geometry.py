@@ -1,0 +1,95 @@
+"""The sizes of the sampler's cache and calls, from the settings and the kind of device."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from mage_jax.errors import UserError
+from mage_jax.forest import bucket
+from mage_jax.models import sharding
+from mage_jax.models.attention import KERNEL_MULTIPLE
+from mage_jax.models.decoder import Decoder
+from mage_jax.settings import Settings
+
+# A page of one token shares every prefix. Accelerators want longer runs of memory.
+_PAGE_SIZES = {"cpu": 1, "gpu": 16, "tpu": 128}
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """Sizes are in tokens unless they are named otherwise.
+
+    Attributes:
+      pages: In each layer of the cache, with the scratch page.
+      rows: The most responses that decode at once.
+      least_tokens: The smallest bucket of queries and of context.
+      paged_kernel: Whether decoding reads pages in place with the TPU's kernel.
+      interpret: Run that kernel in Pallas's interpreter, which works on a CPU.
+    """
+
+    page_size: int
+    pages: int
+    rows: int
+    sequence_tokens: int
+    prefill_tokens: int
+    round_tokens: int
+    least_tokens: int
+    paged_kernel: bool = False
+    interpret: bool = False
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def query_bucket(self, tokens: int) -> int:
+        return min(bucket(tokens, self.least_tokens), self.prefill_tokens)
+
+    def context_bucket(self, pages: int) -> int:
+        """Powers of two and the sizes halfway between, so at most a third is padding."""
+        least = self.pages_for(self.least_tokens)
+        width = bucket(pages, least)
+        return width * 3 // 4 if width >= 4 * least and pages <= width * 3 // 4 else width
+
+    def prefill_context(self, path_pages: int) -> int:
+        """The most pages that a prefill call attends over. More would be mostly masked."""
+        return path_pages + self.pages_for(2 * self.prefill_tokens)
+
+    def row_bucket(self, rows: int) -> int:
+        return min(bucket(rows, 8), self.rows)
+
+    def decode_context(self, pages: int) -> int:
+        """The kernel skips unused pages by itself, so one width serves it."""
+        if self.paged_kernel:
+            return self.pages_for(self.sequence_tokens)
+        return self.context_bucket(pages)
+
+
+def make_geometry(settings: Settings, decoder: Decoder) -> Geometry:
+    sampler, sequence = settings.sampler, settings.rollout.sequence_tokens
+    platform = sharding.platform(decoder.mesh)
+    page_size = _PAGE_SIZES[platform]
+    least = 32 if platform == "cpu" else KERNEL_MULTIPLE
+    sequence_pages = -(-sequence // page_size)
+    pages = -(-sampler.cache_tokens // page_size) or sampler.rows * sequence_pages
+    if pages < sequence_pages:
+        raise UserError(
+            f"sampler.cache_tokens is {sampler.cache_tokens}, but one prompt and response can take"
+            f" {sequence}. Raise it, or set it to 0."
+        )
+    return Geometry(
+        page_size=page_size,
+        pages=pages + 1,
+        rows=sampler.rows,
+        sequence_tokens=sequence,
+        prefill_tokens=-(-sampler.prefill_tokens // least) * least,
+        round_tokens=sampler.round_tokens,
+        least_tokens=least,
+        paged_kernel=platform == "tpu" and settings.model.attention == "auto" and _tiles(decoder),
+    )
+
+
+def _tiles(decoder: Decoder) -> bool:
+    """Whether a device's share of a page has a shape that the paged kernel can take."""
+    shape, mesh = decoder.architecture, decoder.mesh
+    split = mesh.shape["tensor"] if sharding.head_axis(shape.kv_heads, mesh) else 1
+    words = 2 * shape.kv_heads // split * jnp.dtype(decoder.dtype).itemsize // 4
+    return shape.head_size % 128 == 0 and (words in (1, 2, 4) or words % 8 == 0)

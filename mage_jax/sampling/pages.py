@@ -1,0 +1,87 @@
+"""Who holds which page of the KV cache. Full pages of prompts form a trie, and are shared."""
+
+import dataclasses
+
+from mage_jax.rollout.records import Tokens
+
+SCRATCH_PAGE = 0  # Where padding reads and writes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Lease:
+    """The pages of one sequence, in order. The first `shared` are in the trie; the rest private."""
+
+    pages: list[int]
+    shared: int
+
+
+class PageTable:
+    """Hands out pages. A prefix stays cached after use, until its pages are needed."""
+
+    def __init__(self, pages: int, page_size: int) -> None:
+        self._page_size = page_size
+        self._free = list(range(pages - 1, SCRATCH_PAGE, -1))
+        # A page's key is (parent page, its tokens); each policy is the root of its own trie.
+        self._page_at: dict[tuple[int | str, Tokens], int] = {}
+        self._key_of: dict[int, tuple[int | str, Tokens]] = {}
+        self._users = [0] * pages  # Child pages, and leases that end there.
+        self._idle: dict[int, None] = {}  # Trie pages without users, longest unused first.
+        self._filled = bytearray(pages)
+
+    def lease(self, policy: str, tokens: Tokens, spare: int) -> Lease | None:
+        """Pages for `tokens` and `spare` more, or None while the cache is too full."""
+        size = self._page_size
+        shared, total = len(tokens) // size, -(-(len(tokens) + spare) // size)
+        pages: list[int] = []
+        parent: int | str = policy
+        for start in range(0, shared * size, size):
+            page = self._page_at.get((parent, tokens[start : start + size]))
+            if page is None:
+                break
+            pages.append(parent := page)
+
+        self._use(parent)
+        while len(self._free) < total - len(pages) and self._idle:
+            self._evict(next(iter(self._idle)))
+        if len(self._free) < total - len(pages):
+            self._leave(parent)
+            return None
+
+        for index in range(len(pages), total):
+            pages.append(page := self._free.pop())
+            self._filled[page] = False
+            if index < shared:  # The new page takes over our use of its parent.
+                key = (parent, tokens[index * size : (index + 1) * size])
+                self._page_at[key], self._key_of[page] = page, key
+                self._use(parent := page)
+        return Lease(pages, shared)
+
+    def release(self, lease: Lease) -> None:
+        self._free += lease.pages[lease.shared :]
+        if lease.shared:
+            self._leave(lease.pages[lease.shared - 1])
+
+    def fill(self, lease: Lease, length: int) -> int:
+        """Marks the first `length` tokens as computed, and returns how many already were."""
+        index = -(-length // self._page_size)
+        while index and not self._filled[lease.pages[index - 1]]:
+            index -= 1
+            self._filled[lease.pages[index]] = True
+        return index * self._page_size
+
+    def _use(self, page: int | str) -> None:
+        if isinstance(page, int):
+            self._users[page] += 1
+            self._idle.pop(page, None)
+
+    def _leave(self, page: int | str) -> None:
+        if isinstance(page, int):
+            self._users[page] -= 1
+            if not self._users[page]:
+                self._idle[page] = None
+
+    def _evict(self, page: int) -> None:
+        key = self._key_of.pop(page)
+        del self._page_at[key], self._idle[page]
+        self._free.append(page)
+        self._leave(key[0])

@@ -1,0 +1,121 @@
+"""The sampler's device programs. Prefill and decode are the same forward over different rows."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+
+from mage_jax.models import attention, logits
+from mage_jax.models.decoder import Decoder, Variables
+from mage_jax.rollout.records import Tokens
+from mage_jax.sampling.cache import Queries, attend_gathered, attend_paged, cache_layout
+from mage_jax.sampling.drawing import Drawing, draw
+from mage_jax.sampling.geometry import Geometry
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """What the programs are compiled for. `attention` is the config field `model.attention`."""
+
+    decoder: Decoder
+    geometry: Geometry
+    attention: str
+    stop_tokens: Tokens
+
+
+@flax.struct.dataclass
+class Decoding:
+    """Rows in mid-response, whose `queries` are their latest tokens."""
+
+    queries: Queries
+    budget: jax.Array  # [B, T] How many tokens to add in this call, at most; 0 for padding.
+    uniforms: jax.Array  # [round tokens, B, T]
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def prefill(
+    engine: Engine, variables: Variables, cache: jax.Array, rows: Queries
+) -> tuple[jax.Array, jax.Array]:
+    """Computes `rows` into the cache. Returns their hidden states [B, T, D] and the cache."""
+    backend = attention.choose_backend(engine.attention, engine.decoder.mesh)
+    return _forward(engine, variables, cache, rows, attend_gathered(rows, engine.geometry, backend))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def draw_open(
+    engine: Engine,
+    variables: Variables,
+    hidden: jax.Array,
+    writable: jax.Array,
+    uniforms: jax.Array,
+    how: Drawing,
+) -> tuple[jax.Array, jax.Array]:
+    """A `writable` token for each hidden state, and its log-probability."""
+    head = engine.decoder.head(variables)
+    return draw(logits.open_logits(hidden, head, writable), uniforms, how)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def draw_choice(
+    engine: Engine,
+    variables: Variables,
+    hidden: jax.Array,
+    allowed: jax.Array,
+    uniforms: jax.Array,
+    how: Drawing,
+) -> tuple[jax.Array, jax.Array]:
+    """One of each hidden state's `allowed` [N, C] tokens, and its log-probability."""
+    head = engine.decoder.head(variables)
+    index, logprobs = draw(logits.choice_logits(hidden, head, allowed), uniforms, how)
+    return jnp.take_along_axis(allowed, index[:, None], axis=1)[:, 0], logprobs
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def decode(
+    engine: Engine,
+    variables: Variables,
+    cache: jax.Array,
+    rows: Decoding,
+    writable: jax.Array,
+    how: Drawing,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Adds tokens until every row has stopped or used its budget, without leaving the device.
+
+    Returns tokens (−1 once a row is done) and log-probabilities, [round tokens, B, T], and the
+    cache.
+    """
+
+    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        step, latest, active, tokens, logprobs, cache = carry
+        queries = dataclasses.replace(
+            rows.queries,
+            tokens=latest,
+            positions=rows.queries.positions + step,
+            nodes=jnp.where(active, rows.queries.nodes + step, -1),
+        )
+        if engine.geometry.paged_kernel:
+            attend = attend_paged(queries, engine.geometry, engine.decoder)
+        else:
+            attend = attend_gathered(queries, engine.geometry, attention.plain)
+        hidden, cache = _forward(engine, variables, cache, queries, attend)
+        latest, logprob = draw_open(engine, variables, hidden, writable, rows.uniforms[step], how)
+        tokens = tokens.at[step].set(jnp.where(active, latest, -1))
+        stopped = jnp.isin(latest, jnp.array(engine.stop_tokens, jnp.int32))
+        active &= ~stopped & (step + 1 < rows.budget)
+        return step + 1, latest, active, tokens, logprobs.at[step].set(logprob), cache
+
+    tokens, logprobs = jnp.full(rows.uniforms.shape, -1), jnp.zeros(rows.uniforms.shape)
+    start = (0, rows.queries.tokens, rows.budget > 0, tokens, logprobs, cache)
+    *_, tokens, logprobs, cache = jax.lax.while_loop(lambda carry: carry[2].any(), advance, start)
+    return tokens, logprobs, cache
+
+
+def _forward(
+    engine: Engine, variables: Variables, cache: jax.Array, rows: Queries, attend: Any
+) -> tuple[jax.Array, jax.Array]:
+    hidden, cache = engine.decoder.apply(variables, rows.tokens, rows.positions, attend, cache)
+    where = cache_layout(engine.decoder, engine.geometry).sharding
+    return hidden, jax.lax.with_sharding_constraint(cache, where)

@@ -1,0 +1,222 @@
+"""Schedules requests onto the device in rounds, the same way whatever the clock says."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mage_jax import seeds
+from mage_jax.forest import bucket
+from mage_jax.models import sharding
+from mage_jax.models.decoder import Variables
+from mage_jax.rollout.records import Request, Response, Tokens, allowed_tokens
+from mage_jax.sampling import programs
+from mage_jax.sampling.batches import Span, decode_batch, padded, prefill_batches
+from mage_jax.sampling.cache import cache_layout
+from mage_jax.sampling.drawing import Drawing
+from mage_jax.sampling.pages import Lease, PageTable
+
+_NO_LEASE = Lease([], 0)
+
+
+@dataclasses.dataclass
+class Usage:
+    """What the sampler has done since it was last given weights.
+
+    Attributes:
+      prefilled: Prompt tokens computed, as opposed to found in the cache.
+      offered_slots: Decode slots, counted over the steps at which requests were waiting.
+      used_slots: Those of them that gave a token.
+    """
+
+    prefilled: int = 0
+    decoded: int = 0
+    offered_slots: int = 0
+    used_slots: int = 0
+
+
+@dataclasses.dataclass
+class _Job:
+    key: int
+    request: Request
+    tokens: Tokens = ()
+    logprobs: tuple[float, ...] = ()
+    lease: Lease = _NO_LEASE
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        self.tokens += tuple(tokens)
+        self.logprobs += tuple(logprobs)
+        # A token that is the only way on needs no model.
+        while len(forced := allowed_tokens(self.request.choices, self.tokens)) == 1:
+            self.tokens += forced
+            self.logprobs += (0.0,)
+
+    def uniform(self, ahead: int = 0) -> float:
+        return seeds.uniform(self.request.seed, len(self.tokens) + ahead)
+
+
+class Sampler:
+    """Serves requests for any number of policies of one architecture.
+
+    Free text holds a row and its pages until it ends. A choice among actions goes back in the queue
+    after each token, so that all requests that have made the same choices share the next pass.
+    """
+
+    def __init__(self, engine: programs.Engine, writable: np.ndarray) -> None:
+        self._engine = engine
+        self._geometry = engine.geometry
+        self._writable = jax.device_put(writable, sharding.replicated(engine.decoder.mesh))
+        layout = cache_layout(engine.decoder, engine.geometry)
+        self._cache = jnp.zeros(layout.shape, layout.dtype, device=layout.sharding)
+        self.load({}, Drawing(1.0))
+
+    def load(self, policies: Mapping[str, Variables], how: Drawing) -> None:
+        """Starts afresh with these weights, forgetting every cached prefix."""
+        self.usage = Usage()
+        self._policies = policies
+        self._how = how
+        self._table = PageTable(self._geometry.pages, self._geometry.page_size)
+        self._waiting: collections.deque[_Job] = collections.deque()
+        self._decoding: list[_Job] = []
+        self._finished: dict[int, Response] = {}
+
+    def round(self, requests: Mapping[int, Request]) -> dict[int, Response]:
+        """Admits what fits, decodes for a while, and returns the responses that have ended."""
+        jobs = [_Job(key, request) for key, request in requests.items()]
+        for job in jobs:
+            job.extend((), ())
+        self._waiting += (job for job in jobs if not self._finish(job))
+        while admitted := self._admit():
+            for variables, batch in self._by_policy(admitted):
+                self._start(variables, batch)
+            going = [job for job in admitted if not self._finish(job)]
+            self._decoding += (job for job in going if not job.request.choices)
+            for job in reversed(going):
+                if job.request.choices:
+                    self._table.release(job.lease)
+                    self._waiting.appendleft(job)
+        for variables, batch in self._by_policy(self._decoding):
+            self._decode(variables, batch)
+        self._decoding = [job for job in self._decoding if not self._finish(job)]
+        finished, self._finished = self._finished, {}
+        return finished
+
+    def complete(self, requests: Sequence[Request]) -> list[Response]:
+        """Runs rounds until all of `requests` have their responses."""
+        responses = self.round(dict(enumerate(requests)))
+        while len(responses) < len(requests):
+            responses |= self.round({})
+        return [responses[key] for key in range(len(requests))]
+
+    def _admit(self) -> list[_Job]:
+        """Takes jobs in order, each with all the pages that it can come to need."""
+        admitted, free_rows = [], self._geometry.rows - len(self._decoding)
+        while self._waiting:
+            job = self._waiting[0]
+            request = job.request
+            spare = 0 if request.choices else request.limit - 1  # The last token is never read.
+            if spare and not free_rows:
+                break
+            lease = self._table.lease(request.policy, request.prompt + job.tokens, spare)
+            if lease is None:
+                break
+            job.lease = lease
+            free_rows -= bool(spare)
+            admitted.append(self._waiting.popleft())
+        return admitted
+
+    def _by_policy(self, jobs: Sequence[_Job]) -> Iterator[tuple[Variables, list[_Job]]]:
+        """Sorting by pages puts each policy's jobs in depth-first order."""
+        ordered = sorted(jobs, key=lambda job: (job.request.policy, job.lease.pages))
+        for policy, batch in itertools.groupby(ordered, key=lambda job: job.request.policy):
+            yield self._policies[policy], list(batch)
+
+    def _start(self, variables: Variables, jobs: Sequence[_Job]) -> None:
+        """Prefills the jobs and gives each its next token."""
+        hidden = self._prefill(variables, jobs)
+        choosing = np.array([bool(job.request.choices) for job in jobs])
+        for chosen, program in ((choosing, programs.draw_choice), (~choosing, programs.draw_open)):
+            self._draw(program, variables, list(itertools.compress(jobs, chosen)), hidden[chosen])
+
+    def _prefill(self, variables: Variables, jobs: Sequence[_Job]) -> np.ndarray:
+        """The hidden state [N, D] at each job's last token."""
+        spans: list[Span] = []
+        span_ending_at: dict[tuple[int, int], int] = {}
+        span_of_job = []
+        for job in jobs:
+            tokens = job.request.prompt + job.tokens
+            end = (job.lease.pages[self._geometry.pages_for(len(tokens)) - 1], len(tokens))
+            if end not in span_ending_at:
+                span_ending_at[end] = len(spans)
+                start = min(self._table.fill(job.lease, len(tokens)), len(tokens) - 1)
+                spans.append(Span(tokens, start, job.lease.pages))
+                self.usage.prefilled += len(tokens) - start
+            span_of_job.append(span_ending_at[end])
+
+        calls = []
+        for rows, finals in prefill_batches(spans, self._geometry):
+            hidden, self._cache = programs.prefill(self._engine, variables, self._cache, rows)
+            calls.append((hidden, finals))
+        return np.concatenate([np.asarray(each)[0, finals] for each, finals in calls])[span_of_job]
+
+    def _draw(
+        self, program: Callable, variables: Variables, jobs: Sequence[_Job], hidden: np.ndarray
+    ) -> None:
+        most = self._geometry.rows
+        for first in range(0, len(jobs), most):
+            batch = jobs[first : first + most]
+            count = self._geometry.row_bucket(len(batch))
+            options: Any = self._writable
+            if program is programs.draw_choice:
+                allowed = [allowed_tokens(job.request.choices, job.tokens) for job in batch]
+                options = padded(allowed, (count, bucket(max(map(len, allowed)), 2)), -1)
+            states = np.resize(hidden[first : first + most], (count, hidden.shape[1]))
+            uniforms = np.resize(np.float32([job.uniform() for job in batch]), count)
+            drawn = program(self._engine, variables, states, options, uniforms, self._how)
+            tokens, logprobs = (np.asarray(part).tolist() for part in drawn)
+            for job, token, logprob in zip(batch, tokens, logprobs, strict=False):
+                job.extend([token], [logprob])
+
+    def _decode(self, variables: Variables, jobs: Sequence[_Job]) -> None:
+        geometry, spans = self._geometry, []
+        budget = np.zeros(geometry.row_bucket(len(jobs)), np.int32)
+        uniforms = np.zeros((geometry.round_tokens, len(budget)), np.float32)
+        for index, job in enumerate(jobs):
+            budget[index] = steps = min(geometry.round_tokens, job.request.limit - len(job.tokens))
+            uniforms[:steps, index] = [job.uniform(ahead) for ahead in range(steps)]
+            sequence = job.request.prompt + job.tokens
+            pages = job.lease.pages[: geometry.pages_for(len(sequence) - 1 + steps)]
+            spans.append(Span(sequence, len(sequence) - 1, pages))
+
+        queries = decode_batch(spans, geometry)
+        shape = queries.tokens.shape
+        rows = programs.Decoding(queries, budget.reshape(shape), uniforms.reshape(-1, *shape))  # type: ignore[arg-type]
+        *drawn, self._cache = programs.decode(
+            self._engine, variables, self._cache, rows, self._writable, self._how
+        )
+        tokens, logprobs = (np.asarray(part).reshape(uniforms.shape).T for part in drawn)
+        counts = (tokens >= 0).sum(axis=1)
+        for job, count, new, scores in zip(jobs, counts, tokens, logprobs, strict=False):
+            job.extend(new[:count].tolist(), scores[:count].tolist())
+        self.usage.decoded += int(counts.sum())
+        if self._waiting:
+            self.usage.offered_slots += int(counts.max()) * len(budget)
+            self.usage.used_slots += int(counts.sum())
+
+    def _finish(self, job: _Job) -> bool:
+        """If the job's response is complete, files it and frees its pages."""
+        request = job.request
+        if request.choices:
+            done = job.tokens in request.choices
+        else:
+            stopped = bool(job.tokens) and job.tokens[-1] in self._engine.stop_tokens
+            done = stopped or len(job.tokens) == request.limit
+        if done:
+            self._table.release(job.lease)
+            self._finished[job.key] = Response(job.tokens, job.logprobs)
+        return done
