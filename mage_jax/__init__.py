@@ -1,10 +1,19 @@
 """Meta-RL for language agents that adapt.
 
-Importing this package does not import JAX, which keeps it out of the game hosts.
+Each name is imported on first use, which keeps JAX out of the game hosts and `--help` quick.
 """
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from mage_jax.errors import RunError, UserError
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Opponent, Outcome, View
+
+if TYPE_CHECKING:
+    from mage_jax.api import evaluate
+    from mage_jax.games.conformance import check_game
+    from mage_jax.runs.config import default_config, get_config
+    from mage_jax.training import train
 
 __all__ = [
     "Episode",
@@ -15,4 +24,23 @@ __all__ = [
     "RunError",
     "UserError",
     "View",
+    "check_game",
+    "default_config",
+    "evaluate",
+    "get_config",
+    "train",
 ]
+
+_MODULES = {
+    "check_game": "games.conformance",
+    "default_config": "runs.config",
+    "evaluate": "api",
+    "get_config": "runs.config",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'mage_jax' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"mage_jax.{_MODULES[name]}"), name)

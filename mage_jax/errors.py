@@ -12,6 +12,14 @@ class RunError(Exception):
     """A run that could not go on, such as one whose game crashed. The command exits 1."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A run ended in good order because of `signal`. The command exits with 128 plus that."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`, with the nearest one as a suggestion."""
     known = sorted(known)

@@ -43,8 +43,25 @@ class RowShape:
         return _coarse_bucket(targets, -(-self.tokens // self.chunk) * self.chunk)
 
 
+@dataclasses.dataclass(frozen=True)
+class Counts:
+    """The tokens of a packed mini-batch.
+
+    Attributes:
+      separate: What its turns would hold as sequences of their own.
+      packed: The nodes that remain after sharing.
+      padded: Those and the padding, which is what the decoder computes.
+      open: Targets that need logits over the whole vocabulary.
+    """
+
+    separate: int
+    packed: int
+    padded: int
+    open: int
+
+
 def microbatch_bucket(microbatches: int) -> int:
-    return _coarse_bucket(microbatches, 64)
+    return _coarse_bucket(microbatches, 8)
 
 
 def _coarse_bucket(size: int, least: int) -> int:
@@ -99,7 +116,7 @@ class _Row:
                 self.open_targets.append((node, token, *scores))
 
 
-def pack(examples: Sequence[Example], shape: RowShape) -> Batch:
+def pack(examples: Sequence[Example], shape: RowShape) -> tuple[Batch, Counts]:
     """Fills rows in sorted order, so a row holds each of its prefixes once. The arrays are NumPy's.
 
     A tree that does not fit goes on in the next row, which repeats the prefix.
@@ -120,13 +137,23 @@ def pack(examples: Sequence[Example], shape: RowShape) -> Batch:
     tokens, positions, ends = nodes.reshape(3, *leading, shape.tokens)
     kinds = ([row.open_targets for row in rows], [row.choice_targets for row in rows])
     targets = tuple(_stack_targets(kind, leading, shape) for kind in kinds if any(kind))
-    return Batch(tokens, positions, ends, targets, np.int32(microbatches))  # type: ignore[arg-type]
+    counts = Counts(
+        separate=sum(len(example.context) for example in examples),
+        packed=sum(len(row.forest) for row in rows),
+        padded=microbatches * shape.rows * shape.tokens,
+        open=sum(map(len, kinds[0])),
+    )
+    return Batch(tokens, positions, ends, targets, np.array(microbatches, np.int32)), counts  # type: ignore[arg-type]
 
 
-def _stack_targets(rows: Sequence[list[tuple]], leading: tuple[int, int], shape: RowShape) -> Targets:
+def _stack_targets(
+    rows: Sequence[list[tuple]], leading: tuple[int, int], shape: RowShape
+) -> Targets:
     size = (*leading, shape.target_bucket(max(map(len, rows))))
     columns = list(zip(*itertools.chain.from_iterable(rows), strict=True))
-    places = np.concatenate([index * size[2] + np.arange(len(row)) for index, row in enumerate(rows)])
+    places = np.concatenate(
+        [index * size[2] + np.arange(len(row)) for index, row in enumerate(rows)]
+    )
 
     def spread(values: Any, dtype: type, fill: int = 0) -> Any:
         values = np.asarray(values, dtype)

@@ -45,7 +45,9 @@ def rates_at(step: int, settings: Settings) -> Rates:
 def state_layout(objective: Objective) -> TrainState:
     """A `ShapeDtypeStruct` with its sharding for each array of the state."""
     trained = weights.layout(objective.decoder, objective.collection)
-    count = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(objective.decoder.mesh))
+    count = jax.ShapeDtypeStruct(
+        (), jnp.int32, sharding=sharding.replicated(objective.decoder.mesh)
+    )
     return TrainState(trained, optax.ScaleByAdamState(count, trained, trained))
 
 
@@ -56,13 +58,16 @@ def initial_state(objective: Objective, trained: Any) -> TrainState:
 
 def batch_sharding(array: Any, mesh: Mesh) -> NamedSharding:
     """Where an array of a `Batch` goes: split by row."""
-    return NamedSharding(mesh, PartitionSpec(None, sharding.ROWS) if array.ndim else PartitionSpec())
+    return NamedSharding(
+        mesh, PartitionSpec(None, sharding.ROWS) if array.ndim else PartitionSpec()
+    )
 
 
 def place_batch(batch: Batch, mesh: Mesh) -> Batch:
     """Every host holds the same packed batch, and hands its devices their rows."""
     return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, batch_sharding(x, mesh), x.__getitem__), batch
+        lambda x: jax.make_array_from_callback(x.shape, batch_sharding(x, mesh), x.__getitem__),
+        batch,
     )
 
 

@@ -53,7 +53,9 @@ def to_tensors(params: Any) -> Iterator[tuple[str, np.ndarray]]:
 
 def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
     index = folder / "model.safetensors.index.json"
-    files = set(read_json(index)["weight_map"].values()) if index.exists() else ["model.safetensors"]
+    files = (
+        set(read_json(index)["weight_map"].values()) if index.exists() else ["model.safetensors"]
+    )
     tensors = {}
     for file in sorted(files):
         try:
@@ -93,7 +95,9 @@ def _check(folder: Path, tensors: dict[str, Any], wanted: dict[Name, Any]) -> No
 
 
 def _read(tensors: dict[str, Any], name: Name, spec: Any, index: Any) -> np.ndarray:
-    index = tuple(slice(*cut.indices(size)[:2]) for cut, size in zip(index, spec.shape, strict=True))
+    index = tuple(
+        slice(*cut.indices(size)[:2]) for cut, size in zip(index, spec.shape, strict=True)
+    )
     names = tensor_names(name, spec.shape)
     if name[0] != "layers":
         return tensors[names[0]][index].astype(spec.dtype)

@@ -24,7 +24,9 @@ def training_matchups(settings: Settings, pool: Pool, seats: int, step: int) -> 
         starts = episode_starts(group_seed, rollout.episodes, rollout)
         seat = (step + group) % seats
         matchups += [
-            Matchup(group, each, seat, starts, group_seed, seeds.derive(group_seed, "member", index))
+            Matchup(
+                group, each, seat, starts, group_seed, seeds.derive(group_seed, "member", index)
+            )
             for index, each in enumerate(opponents)
         ]
     return matchups

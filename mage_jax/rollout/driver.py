@@ -63,7 +63,7 @@ class GameHosts:
     """This machine's game-host processes.
 
     Attributes:
-      seconds_waited: The time spent on talking to them, in all.
+      seconds_waited: The time that the latest `play` spent on talking to them.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -82,6 +82,7 @@ class GameHosts:
         round r + 2, and the games run while the sampler works. Nothing depends on the clock or on
         the number of processes.
         """
+        self.seconds_waited = 0.0
         owner = [matchup.group % len(self._hosts) for matchup in matchups]
         numbered = list(enumerate(matchups))
         half = (len(numbered) + 1) // 2

@@ -26,12 +26,13 @@ class Table:
         self._script = functools.cache(functools.partial(load_opponent, game))
 
     def play(self, matchup: Matchup) -> Playing[MetaEpisode]:
-        seat, seed = matchup.seat, matchup.member_seed
-        agent = self._seat(matchup.agent, seed, matchup.memory)
+        seat = matchup.seat
+        agent = self._seat(matchup.agent, matchup, matchup.member_seed, matchup.memory)
         players = {seat: agent}
         if self._game.seats == 2:
-            seed = matchup.group_seed if matchup.opponent.scripted else seed
-            players[1 - seat] = self._seat(matchup.opponent, seeds.derive(seed, "opponent"), ())
+            shared = matchup.group_seed if matchup.opponent.scripted else matchup.member_seed
+            seed = seeds.derive(shared, "opponent")
+            players[1 - seat] = self._seat(matchup.opponent, matchup, seed, ())
 
         outcomes = []
         for number, start in enumerate(matchup.starts, start=1):
@@ -45,9 +46,9 @@ class Table:
                 yield from player.remember(views[each])
         return MetaEpisode(matchup, tuple(agent.turns), tuple(outcomes), agent.memory)
 
-    def _seat(self, contestant: Contestant, seed: int, memory: Memory) -> Player:
+    def _seat(self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory) -> Player:
         if contestant.scripted:
-            return ScriptedPlayer(self._script(contestant.name), seed)
+            return ScriptedPlayer(self._script(contestant.name), seed, len(matchup.memory))
         return ModelPlayer(
             contestant.name, seed, self._rollout, self._prompter, self._codec, memory
         )

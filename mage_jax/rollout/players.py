@@ -20,12 +20,12 @@ Playing = Generator[Request, Response, T]  # Pauses whenever it needs the sample
 class ScriptedPlayer:
     """Plays an `Opponent`. It takes no turns that could be trained, and remembers nothing."""
 
-    def __init__(self, script: Opponent, seed: int) -> None:
+    def __init__(self, script: Opponent, seed: int, episode: int) -> None:
         self.turns: list[Turn] = []
         self.memory: Memory = ()
         self._script = script
         self._seed = seed
-        self._episode = 0
+        self._episode = episode
         self._rng: random.Random | None = None
 
     def act(self, episode: Episode, seat: int) -> Playing[None]:

@@ -1,6 +1,7 @@
 """Schedules requests onto the device in rounds, the same way whatever the clock says."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -73,10 +74,11 @@ class Sampler:
         self._writable = jax.device_put(writable, sharding.replicated(engine.decoder.mesh))
         layout = cache_layout(engine.decoder, engine.geometry)
         self._cache = jnp.zeros(layout.shape, layout.dtype, device=layout.sharding)
-        self.load({}, Drawing(1.0))
+        self.usage = Usage()
 
-    def load(self, policies: Mapping[str, Variables], how: Drawing) -> None:
-        """Starts afresh with these weights, forgetting every cached prefix."""
+    @contextlib.contextmanager
+    def serving(self, policies: Mapping[str, Variables], how: Drawing) -> Iterator[None]:
+        """Requests are served within this block. No cached prefix or weight outlives it."""
         self.usage = Usage()
         self._policies = policies
         self._how = how
@@ -84,6 +86,10 @@ class Sampler:
         self._waiting: collections.deque[_Job] = collections.deque()
         self._decoding: list[_Job] = []
         self._finished: dict[int, Response] = {}
+        try:
+            yield
+        finally:
+            del self._policies, self._table
 
     def round(self, requests: Mapping[int, Request]) -> dict[int, Response]:
         """Admits what fits, decodes for a while, and returns the responses that have ended."""

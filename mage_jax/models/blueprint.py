@@ -1,16 +1,11 @@
-"""Resolves `config.model` into a description of the starting model, and loads its weights."""
+"""Resolves `config.model` into a description of the starting model."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
-
-import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from mage_jax.games.protocol import Game
-from mage_jax.models import hub, safetensors_io, sharding, tiny, weights
+from mage_jax.models import hub, tiny
 from mage_jax.models.architecture import KNOWN, Architecture
-from mage_jax.models.decoder import Decoder
 from mage_jax.rollout.chat import ChatFormat, Codec
 from mage_jax.rollout.rehearsal import Scene, rehearse
 from mage_jax.settings import ModelSettings, Settings
@@ -58,20 +53,3 @@ def _chat_for(scenes: Sequence[Scene], note_words: Sequence[str]) -> ChatFormat:
     actions = sorted({action for scene in scenes for action in scene.actions})
     lines = (block for scene in scenes for block in scene.wording.blocks())
     return tiny.tiny_chat(lines, [*note_words, *actions[:256]])
-
-
-def make_decoder(settings: Settings, architecture: Architecture, mesh: Mesh) -> Decoder:
-    model = settings.model
-    automatic = "float32" if sharding.platform(mesh) == "cpu" else "bfloat16"
-    dtype = jnp.dtype(automatic if model.dtype == "auto" else model.dtype)
-    return Decoder(
-        architecture, mesh, dtype, model.lora_rank, model.lora_alpha, settings.learner.remat
-    )
-
-
-def starting_params(settings: Settings, blueprint: Blueprint, decoder: Decoder, dtype: Any) -> Any:
-    """The starting model's `params`, sharded for `decoder`."""
-    if starts_at_random(settings.model):
-        return weights.random_weights(decoder, "params", settings.seed, dtype)
-    folder = hub.fetch(settings.model.source, hub.WEIGHT_FILES, blueprint.revision)
-    return safetensors_io.load_params(folder, weights.layout(decoder, "params", dtype))

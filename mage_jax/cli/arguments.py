@@ -1,0 +1,62 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` answers at once."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from mage_jax.errors import UserError
+
+_OVERRIDE = "--config."
+_OVERRIDE_HELP = "Override a config field with --config.SECTION.FIELD=VALUE."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See '{self.prog} --help'.")
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The flags, with the `--config.a.b=value` ones gathered in `overrides`."""
+    overrides, others = {}, []
+    for argument in arguments:
+        if not argument.startswith(_OVERRIDE):
+            others.append(argument)
+            continue
+        name, equals, value = argument.removeprefix(_OVERRIDE).partition("=")
+        if not equals:
+            raise UserError(f"Write {argument}=VALUE, with '=' and no space.")
+        overrides[name] = value
+    return _make_parser().parse_args(others, argparse.Namespace(overrides=overrides))
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="mage-jax", description="Train language agents that adapt.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, job: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=job, description=job, epilog=_OVERRIDE_HELP, allow_abbrev=False
+        )
+
+    config = "a preset's name or a Python file, with an optional :argument"
+    workdir = "the run's folder or gs:// URL"
+    as_json = "print only JSON on standard output"
+
+    train = command("train", "Train. The same command resumes, and a higher steps extends the run.")
+    train.add_argument("--config", default="kuhn_tiny", help=f"{config} (default: kuhn_tiny)")
+    train.add_argument("--workdir", required=True, help=workdir)
+    many = train.add_argument_group("many hosts")
+    many.add_argument("--tpu-pod", action="store_true", help="join this Cloud TPU slice's workers")
+    many.add_argument("--coordinator", metavar="ADDRESS:PORT", help="where host 0 listens")
+    many.add_argument("--hosts", type=int, help="how many hosts there are")
+    many.add_argument("--host-id", type=int, help="which of them this is, from 0")
+
+    score = command("eval", "Score a run, an untrained model or a scripted policy.")
+    subject = score.add_mutually_exclusive_group(required=True)
+    subject.add_argument("--workdir", help=workdir)
+    subject.add_argument("--config", help=f"{config}, to score its untrained model")
+    which = score.add_mutually_exclusive_group()
+    which.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
+    which.add_argument("--policy", help="a scripted policy, such as random or always_bet")
+    score.add_argument("--json", action="store_true", help=as_json)
+    return parser

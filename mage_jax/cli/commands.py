@@ -1,0 +1,57 @@
+"""Each subcommand: read the flags, call the library, print."""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+import rich
+from ml_collections import ConfigDict
+
+from mage_jax.errors import UserError
+from mage_jax.runs import config as configs
+
+
+def run_train(flags: Namespace) -> None:
+    config = _config(flags)
+    from mage_jax.runs import hosts
+    from mage_jax.training import train
+
+    where = (flags.coordinator, flags.hosts, flags.host_id)
+    if any(each is not None for each in where):
+        if None in where or flags.tpu_pod or not 0 <= flags.host_id < flags.hosts:
+            raise UserError(
+                "Give --coordinator, --hosts and a --host-id below it together, or --tpu-pod alone."
+            )
+        hosts.join(*where)
+    elif flags.tpu_pod:
+        hosts.join_tpu_pod()
+    evaluation = train(config, flags.workdir)
+    if hosts.is_leader():
+        rich.print(evaluation)
+
+
+def run_eval(flags: Namespace) -> None:
+    config = _config(flags)
+    from mage_jax.api import evaluate
+
+    _print(evaluate(flags.workdir, config=config, step=flags.step, policy=flags.policy), flags)
+
+
+def _config(flags: Namespace) -> ConfigDict:
+    """The named config, or else the run's own, with the overrides applied and checked."""
+    if getattr(flags, "config", None) is not None:
+        config = configs.get_config(flags.config)
+    else:
+        from mage_jax.runs.workdir import Workdir
+
+        config = configs.to_config(Workdir(flags.workdir).read_settings())
+    config = configs.override(config, flags.overrides)
+    configs.freeze(config)
+    return config
+
+
+def _print(result: Any, flags: Namespace) -> None:
+    if flags.json:
+        print(json.dumps(result.to_json(), indent=2))
+    else:
+        rich.print(result)

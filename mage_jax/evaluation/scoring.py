@@ -1,0 +1,129 @@
+"""Plays an agent's trials and sums them up by opponent, episode and seat."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from mage_jax.evaluation.results import POOL, Evaluation, Row
+from mage_jax.evaluation.statistics import Sample, mean, standard_error
+from mage_jax.evaluation.trials import Play, Trial, control_trials, make_trials
+from mage_jax.games.loading import load_opponent
+from mage_jax.games.protocol import Game, Outcome
+from mage_jax.population.pool import Pool
+from mage_jax.rollout.records import NOBODY, Contestant, MetaEpisode
+from mage_jax.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class _Result:
+    """A trial that has been played, weighted for the row that it is part of."""
+
+    trial: Trial
+    outcomes: Sequence[Outcome]
+    weight: float
+    paired: Sequence[Outcome] = ()  # For a sampled control, the outcomes with the right memory.
+
+    def sample(self, value: float) -> Sample:
+        return Sample(value, self.weight, None if self.trial.exact else self.trial.matchup.group)
+
+
+def score(
+    play: Play,
+    settings: Settings,
+    game: Game,
+    agent: Contestant,
+    pool: Pool,
+    held_out: Sequence[Contestant],
+) -> Evaluation:
+    def deterministic(player: Contestant) -> bool:
+        if not player.scripted:
+            return settings.eval.temperature == 0
+        return player == NOBODY or load_opponent(game, player.name).deterministic
+
+    opponents = list(dict.fromkeys([*pool, *held_out]))
+    trials = [
+        trial
+        for each in opponents
+        for trial in make_trials(
+            settings, game, agent, each, deterministic(agent) and deterministic(each)
+        )
+    ]
+    played = play([trial.matchup for trial in trials])
+    rollout, episodes = settings.rollout, len(trials[0].matchup.starts)
+    controls = []
+    remembers = not agent.scripted and rollout.memory != "none" and not rollout.stop_on_success
+    if settings.eval.memory_control and remembers:
+        controls = control_trials(trials, played, pool, game, settings.eval.tasks)
+    own = _by_opponent(trials, played, played)
+    borrowed = _by_opponent(controls, play([trial.matchup for trial in controls]), played)
+
+    def rows_for(seat: int | None) -> tuple[Row, ...]:
+        mixes = {POOL: pool} | {each.name: {each: 1.0} for each in opponents if each != NOBODY}
+        rows = []
+        for name, mix in mixes.items():
+            results, control = _select(own, mix, seat), _select(borrowed, mix, seat)
+            rows += [_row(name, n, seat, results, control, game) for n in range(1, episodes + 1)]
+        return tuple(rows)
+
+    yardsticks = None
+    if not rollout.stop_on_success and all(each.scripted for each in pool):
+        scripts = [(load_opponent(game, e.name), w) for e, w in pool.items() if e != NOBODY]
+        yardsticks = game.yardsticks(scripts, episodes, rollout.redeal)
+    seat_rows = rows_for(0) + rows_for(1) if game.seats == 2 else ()
+    return Evaluation(rows_for(None), seat_rows, yardsticks)
+
+
+def _by_opponent(
+    trials: Sequence[Trial], played: Sequence[MetaEpisode], originals: Sequence[MetaEpisode]
+) -> dict[Contestant, list[_Result]]:
+    results = collections.defaultdict(list)
+    for trial, meta in zip(trials, played, strict=True):
+        paired = () if trial.origin is None else originals[trial.origin].outcomes
+        results[trial.matchup.opponent].append(_Result(trial, meta.outcomes, trial.weight, paired))
+    return results
+
+
+def _select(results: dict[Contestant, list[_Result]], mix: Pool, seat: int | None) -> list[_Result]:
+    return [
+        _Result(result.trial, result.outcomes, result.weight * share, result.paired)
+        for opponent, share in mix.items()
+        for result in results[opponent]
+        if seat in (None, result.trial.matchup.seat)
+    ]
+
+
+def _row(
+    opponent: str,
+    episode: int,
+    seat: int | None,
+    results: Sequence[_Result],
+    controls: Sequence[_Result],
+    game: Game,
+) -> Row:
+    def measure(value: Callable[[Outcome], float]) -> list[Sample]:
+        reached = (result for result in results if len(result.outcomes) >= episode)
+        return [result.sample(value(result.outcomes[episode - 1])) for result in reached]
+
+    scores = measure(lambda outcome: outcome.score)
+    passes = [r.sample(any(each.success for each in r.outcomes[:episode])) for r in results]
+    controls = [each for each in controls if len(each.trial.matchup.memory) == episode - 1]
+    own, control = mean(scores), mean([each.sample(each.outcomes[0].score) for each in controls])
+    gains = [
+        each.sample(each.paired[episode - 1].score - each.outcomes[0].score if each.paired else 0)
+        for each in controls
+    ]
+    return Row(
+        opponent=opponent,
+        episode=episode,
+        seat=seat,
+        n=len(scores),
+        score=own,
+        stderr=standard_error(scores),
+        success=mean(measure(lambda outcome: outcome.success)),
+        draws=mean(measure(lambda outcome: outcome.score == 0)) if game.seats == 2 else None,
+        losses=mean(measure(lambda outcome: outcome.score < 0)) if game.seats == 2 else None,
+        pass_at_k=mean(passes) or 0.0,
+        control=control,
+        gain=None if own is None or control is None else own - control,
+        gain_stderr=standard_error(gains),
+    )

@@ -1,0 +1,81 @@
+"""Feeds a step's mini-batches through the pure update, and holds the state in between."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import jax
+import numpy as np
+
+from mage_jax.errors import RunError
+from mage_jax.learning import packing, update
+from mage_jax.learning.batch import Batch
+from mage_jax.learning.gradient import Constants, Objective
+from mage_jax.settings import OptimizerSettings
+
+_MOST_SKIPS_IN_A_ROW = 3
+_PER_TOKEN = ("loss", "entropy", "kl", "approx_kl", "clip_fraction")
+_GAPS = ("logprob_gap", "logprob_gap_mean")
+
+
+@dataclasses.dataclass
+class Learner:
+    objective: Objective
+    optimizer: OptimizerSettings
+    rows: packing.RowShape
+    state: update.TrainState
+    constants: Constants
+    _skips_in_a_row: int = 0
+
+    def learn(
+        self, minibatches: Sequence[Sequence[packing.Example]], rates: update.Rates
+    ) -> dict[str, float]:
+        """One optimiser step for each mini-batch. Each is packed while the one before it runs."""
+        counts: list[packing.Counts] = []
+
+        def prepare(examples: Sequence[packing.Example]) -> Batch:
+            batch, count = packing.pack(examples, self.rows)
+            counts.append(count)
+            return update.place_batch(batch, self.objective.decoder.mesh)
+
+        batches: Iterable[Batch] = map(prepare, minibatches)
+        if self.objective.loss.recompute_logprobs:
+            before = (self.objective, self.state.trained, self.constants)
+            batches = [update.rescore(*before, batch) for batch in batches]
+        results = []
+        for batch in batches:
+            self.state, result = update.update(
+                self.objective, self.optimizer, self.state, self.constants, batch, rates
+            )
+            results.append(result)
+        results = jax.device_get(results)
+        for result in results:
+            self._skips_in_a_row = self._skips_in_a_row + 1 if result["skipped_updates"] else 0
+            if self._skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
+                raise RunError(
+                    f"The loss or its gradient was not finite {_MOST_SKIPS_IN_A_ROW} times in a"
+                    " row. Check the game's rewards, or lower optimizer.learning_rate."
+                )
+        return _summarise(results, counts)
+
+
+def _summarise(results: Sequence[dict], counts: Sequence[packing.Counts]) -> dict[str, float]:
+    totals = {
+        f"tokens/{field.name}": sum(getattr(count, field.name) for count in counts)
+        for field in dataclasses.fields(packing.Counts)
+    }
+    if not results:  # Every token of the step was forced.
+        return dict.fromkeys(("loss", *_GAPS), 0.0) | totals
+    tokens = [result["tokens"] for result in results]
+    means = {
+        name: float(np.average([result[name] for result in results], weights=tokens))
+        for name in _PER_TOKEN
+        if name in results[0]
+    }
+    return {
+        **means,
+        # Later mini-batches meet weights that have moved on since the sampler had them.
+        **{name: float(results[0][name]) for name in _GAPS},
+        "grad_norm": float(np.mean([result["grad_norm"] for result in results])),
+        "skipped_updates": sum(int(result["skipped_updates"]) for result in results),
+        **totals,
+    }

@@ -1,0 +1,88 @@
+"""Checks a config against its game and model, before anything is compiled or written."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+from mage_jax.errors import UserError
+from mage_jax.games.loading import load_game, load_opponent
+from mage_jax.games.protocol import Game
+from mage_jax.models import hub
+from mage_jax.models.blueprint import Blueprint, make_blueprint, starts_at_random
+from mage_jax.population.pool import parse_pool
+from mage_jax.rollout.chat import Codec
+from mage_jax.rollout.records import NOBODY, Contestant
+from mage_jax.rollout.rehearsal import check_budgets, rehearse
+from mage_jax.settings import Settings
+
+_REHEARSED_EPISODES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """Settings that are known to fit together, with the game and the model that they name."""
+
+    settings: Settings
+    game: Game
+    blueprint: Blueprint
+    codec: Codec
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """So that a run opens from any directory."""
+    model, game = settings.model, settings.game
+    if model.source != "tiny" and (folder := Path(model.source).expanduser()).is_dir():
+        model = dataclasses.replace(model, source=str(folder.resolve()))
+    file, _, name = game.name.rpartition(":")
+    if file.endswith(".py"):
+        game = dataclasses.replace(game, name=f"{Path(file).expanduser().resolve()}:{name}")
+    return dataclasses.replace(settings, model=model, game=game)
+
+
+def prepare(settings: Settings, blueprint: Blueprint | None = None) -> Experiment:
+    """`blueprint` is the one that a run has stored; without it, `settings.model` is resolved."""
+    game = load_game(settings.game.name, settings.game.options)
+    _check_opponents(settings, game)
+    blueprint = blueprint or make_blueprint(settings, game)
+    rollout, codec = settings.rollout, Codec(blueprint.chat)
+    check_budgets(rehearse(game, rollout, _REHEARSED_EPISODES), rollout, codec)
+    codec.open_tokens(rollout)
+    architecture, length = blueprint.architecture, rollout.sequence_tokens
+    if codec.size > architecture.vocabulary:
+        raise UserError(
+            f"The tokenizer has {codec.size} tokens, but the model only {architecture.vocabulary}."
+        )
+    if length > architecture.max_positions:
+        raise UserError(
+            f"rollout.prompt_tokens and rollout.response_tokens come to {length}, but the model"
+            f" reads at most {architecture.max_positions} tokens."
+        )
+    if 0 < settings.learner.row_tokens < length:
+        raise UserError(
+            f"learner.row_tokens is {settings.learner.row_tokens}, but one prompt and response can"
+            f" take {length}. Raise it, or set it to 0."
+        )
+    if not starts_at_random(settings.model):
+        hub.fetch(settings.model.source, hub.WEIGHT_FILES, blueprint.revision)
+    return Experiment(settings, game, blueprint, codec)
+
+
+def check_scripts(game: Game, contestants: Iterable[Contestant]) -> None:
+    for contestant in contestants:
+        if contestant.scripted and contestant != NOBODY:
+            load_opponent(game, contestant.name)
+
+
+def _check_opponents(settings: Settings, game: Game) -> None:
+    name, training, held_out = (
+        settings.game.name,
+        settings.population.opponents,
+        settings.eval.opponents,
+    )
+    if game.seats == 2 and not training:
+        raise UserError(f"'{name}' has two seats: set population.opponents, for one to 'random'.")
+    if game.seats == 1 and (training or held_out):
+        raise UserError(
+            f"'{name}' has no opponent: set population.opponents and eval.opponents to nothing."
+        )
+    check_scripts(game, [*parse_pool(training), *parse_pool(held_out)])

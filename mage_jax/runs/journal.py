@@ -1,0 +1,97 @@
+"""Writes down what a run does: metrics, evaluations and transcripts, to files and trackers."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+
+from mage_jax.evaluation.results import Evaluation
+from mage_jax.learning.advantages import Credit
+from mage_jax.rollout.records import MetaEpisode
+from mage_jax.runs import display, hosts, logs, storage, trackers
+from mage_jax.runs.experiment import Experiment
+from mage_jax.runs.workdir import Workdir
+
+_STEPS_WITHOUT_SIGNAL = 10
+
+
+@dataclasses.dataclass
+class Journal:
+    """Only the leader has trackers and writes rows; each host writes its own transcripts."""
+
+    workdir: Workdir
+    experiment: Experiment
+    evaluated_steps: set[int]
+    mirrors: Sequence[trackers.Tracker] = ()
+    show: trackers.Tracker | None = None
+    _steps_without_signal: int = 0
+
+    def write_metrics(self, step: int, row: Mapping[str, float]) -> None:
+        if not self.show:
+            return
+        storage.append(self.workdir.metrics, logs.to_line({"step": step, **row}))
+        for track in (*self.mirrors, self.show):
+            track(step, row)
+        silent = row["zero_advantage_share"] == 1
+        self._steps_without_signal = self._steps_without_signal + 1 if silent else 0
+        if self._steps_without_signal == _STEPS_WITHOUT_SIGNAL:
+            logging.getLogger(__name__).warning(
+                "Every advantage has been 0 for %d steps, so nothing is being learned: the members"
+                " of each group score alike. Read a transcript; then try a larger"
+                " rollout.group_size or rollout.temperature, rollout.constrained, or an easier game.",
+                _STEPS_WITHOUT_SIGNAL,
+            )
+
+    def write_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        if not self.show or step in self.evaluated_steps:
+            return
+        storage.append(
+            self.workdir.evaluations, logs.to_line({"step": step, **evaluation.to_json()})
+        )
+        scores = {
+            f"eval/{row.opponent}/episode_{row.episode}": row.score
+            for row in evaluation.rows
+            if row.score is not None
+        }
+        for track in self.mirrors:
+            track(step, scores)
+
+    def write_transcripts(
+        self, step: int, played: Sequence[MetaEpisode], credits: Sequence[Credit]
+    ) -> None:
+        """Writes whole groups, spread over the step so that every opponent and seat can appear."""
+        settings = self.experiment.settings
+        every, groups = settings.transcripts.every, settings.rollout.groups
+        if not every or (step % every and step not in (1, settings.steps)):
+            return
+        count = min(groups, settings.transcripts.groups)
+        spaced = [index * groups // count for index in range(count)]
+        if groups >= 2 * count:
+            spaced = [group + (group + index) % 2 for index, group in enumerate(spaced)]
+        ours = set(spaced[jax.process_index() :: jax.process_count()])
+        kept = [index for index, meta in enumerate(played) if meta.matchup.group in ours]
+        lines = logs.transcript_lines(
+            step, [played[i] for i in kept], [credits[i] for i in kept], self.experiment.codec
+        )
+        name = logs.transcript_name(step, jax.process_index())
+        storage.write(self.workdir.transcripts / name, "".join(lines))
+
+
+@contextlib.contextmanager
+def open_journal(workdir: Workdir, experiment: Experiment, step: int) -> Iterator[Journal]:
+    """Goes on from `step`, dropping whatever an earlier attempt wrote after it."""
+    with contextlib.ExitStack() as stack:
+        journal = Journal(workdir, experiment, set())
+        if hosts.is_leader():
+            logs.rewind(workdir.metrics, step)
+            logs.rewind_transcripts(workdir.transcripts, step)
+            journal.evaluated_steps = {
+                row["step"] for row in logs.rewind(workdir.evaluations, step)
+            }
+            board = trackers.tensorboard(workdir.root / "tensorboard", step + 1)
+            journal.mirrors = [stack.enter_context(board)]
+            journal.show = stack.enter_context(display.progress(experiment.settings.steps))
+        journal.evaluated_steps = hosts.all_gather(journal.evaluated_steps)[0]
+        yield journal

@@ -1,0 +1,130 @@
+"""Opens a work directory for training: checks, locks, resumes, and saves on the way out."""
+
+import contextlib
+import dataclasses
+import logging
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from mage_jax.errors import Stopped, UserError
+from mage_jax.learning import update
+from mage_jax.learning.learner import Learner
+from mage_jax.runs import hosts, lock
+from mage_jax.runs.arena import Arena, open_arena
+from mage_jax.runs.checkpoints import Damaged, Store
+from mage_jax.runs.experiment import Experiment, prepare, with_absolute_paths
+from mage_jax.runs.journal import Journal, open_journal
+from mage_jax.runs.model import Model
+from mage_jax.runs.workdir import Workdir
+from mage_jax.settings import Settings
+
+_LOG = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Run:
+    """The parts of a run in progress. `step` is the last one that is complete."""
+
+    experiment: Experiment
+    model: Model
+    learner: Learner
+    arena: Arena
+    journal: Journal
+    checkpoints: Store
+    step: int
+
+    def save(self) -> None:
+        if self.step and self.step not in self.checkpoints.steps():
+            self.checkpoints.save(self.step, _arrays(self.learner.state), {})
+
+
+@contextlib.contextmanager
+def open_run(settings: Settings, workdir: Workdir) -> Iterator[Run]:
+    """Nothing is written until the config has passed every check and the weights have loaded."""
+    hosts.configure_jax()
+    stop = hosts.StopRequest()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(stop.listening())
+        with hosts.failing_together(UserError):
+            experiment = _prepare(with_absolute_paths(settings), workdir)
+            model = Model(experiment)
+        arena = stack.enter_context(open_arena(experiment, model, stop))
+        objective, constants = model.placement.objective, model.constants()
+        trained = None if workdir.checkpoints.exists() else model.untrained()
+
+        stack.enter_context(_claim(workdir, experiment))
+        checkpoints = Store(workdir.checkpoints, settings.checkpoint.keep)
+        stack.callback(checkpoints.close)
+        step, state = _resume(checkpoints, update.state_layout(objective))
+        state = state or update.initial_state(objective, trained or model.untrained())
+        learner = Learner(objective, settings.optimizer, model.placement.rows, state, constants)
+        del state, trained  # The first update donates these.
+        journal = stack.enter_context(open_journal(workdir, experiment, step))
+        run = Run(experiment, model, learner, arena, journal, checkpoints, step)
+        try:
+            yield run
+        except Stopped:
+            run.save()
+            _LOG.info("Stopped after step %d. The same command resumes.", run.step)
+            raise
+
+
+def _prepare(settings: Settings, workdir: Workdir) -> Experiment:
+    if not workdir.holds_run():
+        return prepare(settings)
+    for change in workdir.check_resumable(settings):
+        _LOG.info("%s.", change)
+    return prepare(settings, workdir.read_blueprint() if workdir.model.exists() else None)
+
+
+@contextlib.contextmanager
+def _claim(workdir: Workdir, experiment: Experiment) -> Iterator[None]:
+    """The leader locks the folder; finding its token there shows that a host shares the folder."""
+    token = hosts.all_gather(uuid.uuid4().hex)[0]
+    with contextlib.ExitStack() as stack:
+        with hosts.failing_together(UserError):
+            if hosts.is_leader():
+                try:
+                    workdir.root.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(lock.locked(workdir.root, token))
+                except OSError as error:
+                    raise UserError(f"Cannot write to {workdir.root}: {error}") from error
+        with hosts.failing_together(UserError):
+            if lock.holder(workdir.root) != token:
+                raise UserError(
+                    "The hosts do not share the work directory. Give them all the same gs:// URL"
+                    " or network folder."
+                )
+        if hosts.is_leader():
+            workdir.write_settings(experiment.settings)
+            workdir.write_blueprint(experiment.blueprint)
+        yield
+
+
+def _resume(checkpoints: Store, layout: update.TrainState) -> tuple[int, update.TrainState | None]:
+    """The newest checkpoint that can be read. Damaged ones go only once an older one has loaded."""
+    damaged: dict[int, Damaged] = {}
+    for step in reversed(checkpoints.steps()):
+        try:
+            with hosts.failing_together(Damaged):
+                arrays, _ = checkpoints.restore(step, _arrays(layout))
+        except Damaged as error:
+            damaged[step] = error
+            continue
+        for later, problem in damaged.items():
+            _LOG.warning("%s. Going back to step %d.", problem, step)
+            checkpoints.delete(later)
+        _LOG.info("Resuming after step %d.", step)
+        adam = layout.adam._replace(**arrays["adam"])
+        return step, update.TrainState(arrays["trained"], adam)
+    if damaged:
+        raise UserError(
+            f"{next(iter(damaged.values()))}. No older checkpoint is whole; to start again from"
+            f" step 1, remove {checkpoints.folder}."
+        )
+    return 0, None
+
+
+def _arrays(state: update.TrainState) -> dict[str, Any]:
+    return {"trained": state.trained, "adam": state.adam._asdict()}

@@ -1,0 +1,51 @@
+"""File operations that work on a disk and on a bucket, which can neither append nor rename."""
+
+import os
+from pathlib import Path
+
+from etils import epath
+
+
+def resolve(location: str | os.PathLike) -> epath.Path:
+    """A bucket's URL as it is, which `pathlib` would mangle; any other path made absolute."""
+    text = os.fspath(location)
+    return epath.Path(text if "://" in text else Path(text).expanduser().resolve())
+
+
+def is_bucket(path: epath.Path) -> bool:
+    return "://" in str(path)
+
+
+def write(path: epath.Path, contents: str | bytes) -> None:
+    """Replaces a file in one step, so that a kill leaves either the old one or the new."""
+    data = contents.encode() if isinstance(contents, str) else contents
+    if is_bucket(path):  # An object appears only once it is whole.
+        path.write_bytes(data)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(path.parent, f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def append(path: epath.Path, text: str) -> None:
+    if is_bucket(path):
+        write(path, read(path) + text)
+        return
+    with path.open("ab") as file:
+        file.write(text.encode())
+
+
+def read(path: epath.Path) -> str:
+    """The text of a file, or nothing if there is none."""
+    return path.read_bytes().decode(errors="replace") if path.exists() else ""
+
+
+def upload(folder: Path, to: epath.Path) -> None:
+    """Copies a local folder, for tools that can write only to a disk."""
+    for file in folder.rglob("*"):
+        if file.is_file():
+            write(to / file.relative_to(folder).as_posix(), file.read_bytes())

@@ -1,0 +1,63 @@
+"""Mirrors of `metrics.jsonl` in other tools, and JAX's profiler."""
+
+import contextlib
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import jax
+from etils import epath
+
+from mage_jax.runs import storage
+
+Tracker = Callable[[int, Mapping[str, float]], None]
+
+
+@contextlib.contextmanager
+def _on_disk(folder: epath.Path) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """A local folder that stands for `folder`, and a function that brings `folder` up to date."""
+    if not storage.is_bucket(folder):
+        yield Path(folder), lambda: None
+        return
+    with tempfile.TemporaryDirectory() as staging:
+        try:
+            yield Path(staging), lambda: storage.upload(Path(staging), folder)
+        finally:
+            storage.upload(Path(staging), folder)
+
+
+@contextlib.contextmanager
+def tensorboard(folder: epath.Path, first_step: int) -> Iterator[Tracker]:
+    """TensorBoard hides what an earlier attempt wrote from `first_step` on."""
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.summary_pb2 import Summary
+
+    with _on_disk(folder) as (local, publish):
+        local.mkdir(parents=True, exist_ok=True)
+        # `SummaryWriter` would add a thread and a queue, and an event for every value.
+        suffix = f".{first_step}"
+        with contextlib.closing(EventsWriter(str(local / "events"), suffix)) as writer:
+            start = SessionLog(status=SessionLog.START)
+            writer.write_event(Event(step=first_step, session_log=start))
+
+            def track(step: int, row: Mapping[str, float]) -> None:
+                values = [
+                    Summary.Value(tag=name, simple_value=value)
+                    for name, value in row.items()
+                    if math.isfinite(value)
+                ]
+                event = Event(wall_time=time.time(), step=step, summary=Summary(value=values))
+                writer.write_event(event)
+                writer.flush()
+                publish()
+
+            yield track
+
+
+@contextlib.contextmanager
+def profiling(folder: epath.Path) -> Iterator[None]:
+    with _on_disk(folder) as (local, _), jax.profiler.trace(local):
+        yield

@@ -1,0 +1,112 @@
+"""The layout of a work directory, and the files that say what run it holds."""
+
+import dataclasses
+import json
+import os
+from importlib import metadata
+from typing import Any
+
+from mage_jax.errors import UserError
+from mage_jax.models.architecture import from_config, to_config
+from mage_jax.models.blueprint import Blueprint
+from mage_jax.rollout.chat import ChatFormat
+from mage_jax.runs import config, storage
+from mage_jax.runs.lock import LOCK_FILE
+from mage_jax.settings import Settings
+
+FORMAT = 1
+_PACKAGES = ("mage-jax", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "open_spiel")
+# With any of these changed, the stored weights would mean something else.
+_FIXED = ("seed", "game.name", "game.options.", "model.source", "model.random_weights")
+_FIXED += ("model.tiny.", "model.lora_", "model.thinking")  # type: ignore[assignment]
+
+
+class Workdir:
+    """The paths of one run, on a disk or in a bucket."""
+
+    def __init__(self, location: str | os.PathLike) -> None:
+        if not os.fspath(location):
+            raise UserError("The work directory is empty text. Give a folder or a gs:// URL.")
+        self.root = storage.resolve(location)
+        self.config = self.root / "config.json"
+        self.model = self.root / "model.json"
+        self.metrics = self.root / "metrics.jsonl"
+        self.evaluations = self.root / "evaluations.jsonl"
+        self.transcripts = self.root / "transcripts"
+        self.checkpoints = self.root / "checkpoints"
+        self.population = self.root / "population"
+
+    def holds_run(self) -> bool:
+        """False for a missing or empty folder. Raises for one that holds something else."""
+        if self.config.exists():
+            return True
+        if self.root.exists():
+            if not self.root.is_dir():
+                raise UserError(f"The work directory {self.root} is a file.")
+            ours = {LOCK_FILE, ".config.json.partial", ".DS_Store"}
+            if any(path.name not in ours for path in self.root.iterdir()):
+                raise self._foreign()
+        return False
+
+    def read_settings(self) -> Settings:
+        if not self.config.exists():
+            raise UserError(f"There is no run in {self.root}.")
+        stored = self._read(self.config)
+        if not isinstance(stored.get("format"), int) or "config" not in stored:
+            raise self._foreign()
+        if stored["format"] > FORMAT:
+            raise UserError(
+                f"{self.root} has format {stored['format']}, but this version of mage-jax reads up"
+                f" to {FORMAT}. Upgrade it."
+            )
+        return config.freeze(stored["config"])
+
+    def write_settings(self, settings: Settings) -> None:
+        versions = {package: metadata.version(package) for package in _PACKAGES}
+        stored = {"format": FORMAT, "config": dataclasses.asdict(settings), "versions": versions}
+        storage.write(self.config, json.dumps(stored, indent=2) + "\n")
+
+    def read_blueprint(self) -> Blueprint:
+        stored = self._read(self.model)
+        try:
+            chat = ChatFormat(
+                **stored["chat"] | {"stop_tokens": tuple(stored["chat"]["stop_tokens"])}
+            )
+            return Blueprint(from_config(stored["architecture"]), chat, stored["revision"])
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{self.model} is damaged: {error}") from error
+
+    def write_blueprint(self, blueprint: Blueprint) -> None:
+        stored = dataclasses.asdict(blueprint) | {"architecture": to_config(blueprint.architecture)}
+        storage.write(self.model, json.dumps(stored) + "\n")
+
+    def check_resumable(self, settings: Settings) -> list[str]:
+        """Describes how `settings` differ from the stored ones, or raises if they may not."""
+        changes = differences(self.read_settings(), settings)
+        if fixed := [change for change in changes if change.startswith(_FIXED)]:
+            raise UserError(
+                f"{self.root} holds a run with another model or game: {'; '.join(fixed)}."
+                " Choose a new --workdir, or change those back."
+            )
+        return changes
+
+    def _read(self, path: Any) -> dict[str, Any]:
+        try:
+            stored = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read {path}: {error}") from error
+        if not isinstance(stored, dict):
+            raise self._foreign()
+        return stored
+
+    def _foreign(self) -> UserError:
+        return UserError(f"{self.root} holds something other than a run. Choose an empty folder.")
+
+
+def differences(old: Settings, new: Settings) -> list[str]:
+    before, after = (config.flatten(dataclasses.asdict(each)) for each in (old, new))
+    return [
+        f"{name} was {before.get(name)!r} and is now {after.get(name)!r}"
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
