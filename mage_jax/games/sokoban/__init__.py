@@ -1,0 +1,1 @@
+"""Sokoban, with generated levels or levels from files."""
