@@ -1,0 +1,1 @@
+"""ALFWorld in text form, played by the `alfworld` and `textworld` packages."""
