@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# What every script in launch/ needs. All but worker.sh must also run on macOS's bash 3.2.
+
+set -euo pipefail
+unset CDPATH # Or `cd` could print, and go elsewhere.
+
+# shellcheck disable=SC2034 # The scripts that source this file use it.
+checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+
+say() {
+  printf '%s\n' "$*" >&2
+}
+
+# Exit codes mean what the trainer's do: 1 is a failure, 2 a mistake that the user can fix.
+fail() {
+  say "error: $*"
+  exit 1
+}
+
+refuse() {
+  say "error: $*"
+  exit 2
+}
+
+# Prints the comment that opens the running script.
+usage() {
+  sed -n '2,/^$/s/^# \{0,1\}//p' "$0"
+}
+
+# flag_value FLAG ARGUMENT...: the last value given as `FLAG=value` or `FLAG value`, if any.
+flag_value() {
+  local flag=$1 value=''
+  shift
+  while (($#)); do
+    case $1 in
+      "$flag"=*) value=${1#*=} ;;
+      "$flag") value=${2:-} ;;
+    esac
+    shift
+  done
+  printf '%s' "$value"
+}

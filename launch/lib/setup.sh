@@ -1,0 +1,84 @@
+# shellcheck shell=bash
+# The virtual environment that local.sh, gpu.sh and test.sh share.
+
+# shellcheck source=launch/lib/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+venv=${MAGE_JAX_VENV:-$checkout/.venv}
+[[ $venv == /* ]] || venv=$PWD/$venv
+
+# Prints the interpreter's version if it is a supported one, and fails otherwise.
+supported_version() {
+  "$1" -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null | grep -Ex '3\.1[12]'
+}
+
+find_python() {
+  local candidate
+  for candidate in python3 python3.12 python3.11 python; do
+    if supported_version "$candidate" >/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  refuse "Found no Python 3.11 or 3.12. Install one, or name it with PYTHON=/path/to/python."
+}
+
+make_venv() {
+  local python=${PYTHON:-} wanted='' found
+  if [[ $python ]]; then
+    wanted=$(supported_version "$python") || refuse "PYTHON=$python is not Python 3.11 or 3.12."
+  fi
+
+  if [[ -e $venv/pyvenv.cfg ]]; then
+    local remedy="Delete it, or choose another folder with MAGE_JAX_VENV."
+    found=$(supported_version "$venv/bin/python") ||
+      refuse "$venv has no working Python 3.11 or 3.12. $remedy"
+    [[ ${wanted:-$found} == "$found" ]] ||
+      refuse "$venv has Python $found, but PYTHON is $wanted. $remedy"
+    return
+  fi
+
+  [[ $python ]] || python=$(find_python)
+  say "Making a virtual environment in $venv"
+  "$python" -m venv --without-pip "$venv"
+}
+
+# set_up EXTRA [REQUIREMENT...]: installs the checkout, editable, with that extra ('' for none).
+set_up() {
+  local extra=$1 stamp=$venv/.mage-jax-installed
+  shift
+  make_venv
+
+  # The stamp has a line for each install that succeeded on these packaging files.
+  local packaging
+  packaging="$(cat "$checkout/pyproject.toml" "$checkout/setup.py" | cksum) $checkout"
+  local install="[$extra] $*"
+  if ! grep -qsFx -- "$packaging" "$stamp"; then
+    echo "$packaging" >"$stamp"
+  elif grep -qFx -- "$install" "$stamp"; then
+    return
+  fi
+
+  say "Installing mage-jax${extra:+[$extra]} into $venv"
+  "$venv/bin/python" -m pip --version &>/dev/null ||
+    "$venv/bin/python" -m ensurepip --default-pip >/dev/null ||
+    refuse "This Python cannot install pip. On Debian or Ubuntu: apt install python3-venv"
+  (cd "$checkout" && "$venv/bin/python" -m pip install --editable ".${extra:+[$extra]}" "$@" >&2) ||
+    fail "The install failed. The same command tries again."
+  echo "$install" >>"$stamp"
+}
+
+# train PRESET ARGUMENT...: trains PRESET in the checkout's runs/PRESET, unless the arguments
+# name another config or work directory. Their paths stay relative to where the user stands.
+train() {
+  local preset=$1 config name workdir
+  shift
+  config=$(flag_value --config "$@")
+  if [[ -z $(flag_value --workdir "$@") ]]; then
+    name=$(basename -- "${config:-$preset}" | sed -e 's/\.py//' -e 's/:/_/g')
+    workdir=$checkout/runs/$name
+    set -- "--workdir=${workdir#"$PWD"/}" "$@"
+  fi
+  [[ $config ]] || set -- "--config=$preset" "$@"
+  exec "$venv/bin/mage-jax" train "$@"
+}
