@@ -12,6 +12,7 @@ from mage_jax.sampling.cache import Queries
 from mage_jax.sampling.geometry import Geometry
 
 _SHARING_ROWS = 8  # How many responses with a common prompt decode over one copy of it.
+_SHARING_TOKENS = 128  # Shorter contexts are not worth the extra programs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ def prefill_batches(
 
     def finish(row: _Row) -> Queries:
         length = geometry.query_bucket(len(row.tokens))
-        return _stack([row], 1, length, geometry.context_bucket(len(row.forest)))
+        return _stack([row], 1, length, geometry.context_bucket(len(row.forest), length))
 
     row, finals = _Row(geometry.page_size), list[int]()
     for span in spans:
@@ -84,7 +85,8 @@ def decode_batch(spans: Sequence[Span], geometry: Geometry) -> Queries:
         return rows, geometry.decode_context(max(len(row.forest) for row in rows))
 
     alone = geometry.decode_context(max(len(span.pages) for span in spans))
-    if not geometry.paged_kernel and count % _SHARING_ROWS == 0:
+    long = alone * geometry.page_size >= _SHARING_TOKENS
+    if long and not geometry.paged_kernel and count % _SHARING_ROWS == 0:
         rows, width = lay_out(_SHARING_ROWS)
         if 2 * width <= _SHARING_ROWS * alone:
             return _stack(rows, count // _SHARING_ROWS, _SHARING_ROWS, width)

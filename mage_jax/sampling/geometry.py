@@ -13,6 +13,9 @@ from mage_jax.settings import Settings
 
 # A page of one token shares every prefix. Accelerators want longer runs of memory.
 _PAGE_SIZES = {"cpu": 1, "gpu": 16, "tpu": 128}
+# Below this many multiplications a call costs the same whatever its size, so a small model gets
+# large buckets, and compiles few programs.
+_LEAST_WORK = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +25,8 @@ class Geometry:
     Attributes:
       pages: In each layer of the cache, with the scratch page.
       rows: The most responses that decode at once.
-      least_tokens: The smallest bucket of queries and of context.
+      least_rows: The smallest bucket of rows, and of a prefill call's queries.
+      least_tokens: Queries and contexts come in multiples of this.
       paged_kernel: Whether decoding reads pages in place with the TPU's kernel.
       interpret: Run that kernel in Pallas's interpreter, which works on a CPU.
     """
@@ -33,6 +37,7 @@ class Geometry:
     sequence_tokens: int
     prefill_tokens: int
     round_tokens: int
+    least_rows: int
     least_tokens: int
     paged_kernel: bool = False
     interpret: bool = False
@@ -41,11 +46,11 @@ class Geometry:
         return -(-tokens // self.page_size)
 
     def query_bucket(self, tokens: int) -> int:
-        return min(bucket(tokens, self.least_tokens), self.prefill_tokens)
+        return min(bucket(tokens, max(self.least_rows, self.least_tokens)), self.prefill_tokens)
 
-    def context_bucket(self, pages: int) -> int:
+    def context_bucket(self, pages: int, queries: int = 0) -> int:
         """Powers of two and the sizes halfway between, so at most a third is padding."""
-        least = self.pages_for(self.least_tokens)
+        least = self.pages_for(bucket(queries, self.least_tokens))
         width = bucket(pages, least)
         return width * 3 // 4 if width >= 4 * least and pages <= width * 3 // 4 else width
 
@@ -54,7 +59,7 @@ class Geometry:
         return path_pages + self.pages_for(2 * self.prefill_tokens)
 
     def row_bucket(self, rows: int) -> int:
-        return min(bucket(rows, 8), self.rows)
+        return min(bucket(rows, self.least_rows), self.rows)
 
     def decode_context(self, pages: int) -> int:
         """The kernel skips unused pages by itself, so one width serves it."""
@@ -82,6 +87,7 @@ def make_geometry(settings: Settings, decoder: Decoder) -> Geometry:
         sequence_tokens=sequence,
         prefill_tokens=-(-sampler.prefill_tokens // least) * least,
         round_tokens=sampler.round_tokens,
+        least_rows=bucket(_LEAST_WORK // decoder.architecture.layer_parameters, 8),
         least_tokens=least,
         paged_kernel=platform == "tpu" and settings.model.attention == "auto" and _tiles(decoder),
     )

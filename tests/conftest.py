@@ -1,0 +1,18 @@
+"""Every test runs on CPU devices, eight of them, with a compilation cache of the suite's own."""
+
+import os
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/xla")
+)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# The models are so small that optimising their code takes far longer than running it.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+import jax
+
+# Not through the environment: a command that a test starts gets one device, like a user's.
+jax.config.update("jax_num_cpu_devices", 8)
