@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import pyspiel
 
-from mage_jax.games import kuhn_tables, kuhn_yardsticks
+from mage_jax.games import kuhn_tables, kuhn_yardsticks, spiel_solvers
 from mage_jax.games.loading import RandomOpponent
 from mage_jax.games.protocol import Opponent, View, Yardsticks
-from mage_jax.games.spiel import SpielEpisode, SpielGame
+from mage_jax.games.spiel_base import SpielEpisode, SpielGame
 
 PAPER_POOL = ("conservative=0.3", "aggressive=0.3", "intermediate=0.4")
 
@@ -65,6 +65,9 @@ class Kuhn(SpielGame):
         if not tables:
             return None
         return kuhn_yardsticks.yardsticks(tables, [weight for _, weight in pool], episodes, redeal)
+
+    def exploitability(self, policy: spiel_solvers.Policy) -> float:
+        return spiel_solvers.exploitability(self, policy)
 
 
 def _events(state: pyspiel.State, seat: int) -> tuple[str, ...]:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import pyspiel
 
 from mage_jax.errors import UserError, unknown
-from mage_jax.games.spiel_opponents import SpielOpponent, solve
+from mage_jax.games.spiel_opponents import SpielOpponent
+from mage_jax.games.spiel_solvers import average_policy
 
 # The cards of the two seats: 0 is the Jack, 1 the Queen, 2 the King.
 DEALS = tuple(itertools.permutations(range(3), 2))
@@ -62,7 +63,7 @@ def named(name: str) -> Table:
 
 @functools.cache
 def _equilibrium() -> tuple[float, ...]:
-    policy = solve(pyspiel.load_game("kuhn_poker"), iterations=1000)
+    policy = average_policy(pyspiel.CFRSolver(pyspiel.load_game("kuhn_poker")), iterations=1000)
     return tuple(policy[information][1] for information in _INFORMATION_STATES)
 
 

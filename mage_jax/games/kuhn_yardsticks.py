@@ -55,12 +55,12 @@ def _best_scores(
     """V_k(prior) for k = 0, 1, …, as far as `episodes` and the limits allow."""
     by_ending = _likelihoods(seat, tables)
     endings = list(by_ending)
-    likelihood = np.stack(list(by_ending.values())) / len(DEALS)  # [ending, opponent, deal]
+    likelihood = np.stack(list(by_ending.values()))  # [ending, opponent, deal]
     if redeal:
-        likelihood = likelihood.sum(axis=2)
+        likelihood = likelihood.mean(axis=2)
     else:
-        likelihood, prior = likelihood.reshape(len(endings), -1), prior.repeat(len(DEALS))
-        likelihood, prior = likelihood * len(DEALS), prior / len(DEALS)
+        likelihood = likelihood.reshape(len(endings), -1)
+        prior = prior.repeat(len(DEALS)) / len(DEALS)
     payoffs = np.array([_payoff(seat, ending) for ending in endings])
 
     scores: list[float] = []
@@ -120,7 +120,7 @@ def _update(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The distinct beliefs after one more hand, and which follows each [belief, ending]."""
     numbers: dict[bytes, int] = {}
-    distinct = []
+    distinct: list[np.ndarray] = []
     successors = np.zeros(chances.shape, int)  # An impossible ending has no weight in any sum.
     for ending, ending_likelihood in enumerate(likelihood):
         (possible,) = np.nonzero(chances[:, ending])

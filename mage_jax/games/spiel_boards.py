@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyspiel
 
 from mage_jax.games.protocol import IllegalAction, View
-from mage_jax.games.spiel import SpielGame
+from mage_jax.games.spiel_base import SpielGame
 
 # Each seat sees its own marks as X, so that what is learned in one seat holds in the other. The
 # spaces keep a tokenizer from merging neighbouring cells.

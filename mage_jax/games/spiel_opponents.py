@@ -8,7 +8,7 @@ import pyspiel
 
 from mage_jax.errors import UserError
 from mage_jax.games.protocol import Episode, Opponent
-from mage_jax.games.spiel import SpielEpisode
+from mage_jax.games.spiel_base import SpielEpisode
 
 
 class SpielOpponent(Opponent):
@@ -75,12 +75,3 @@ class FixedOrder(SpielOpponent):
     def choose(self, state: pyspiel.State, rng: random.Random) -> int:
         legal = state.legal_actions()
         return next(action for action in self.order if action in legal)
-
-
-def solve(spiel: pyspiel.Game, iterations: int) -> dict[str, dict[int, float]]:
-    """CFR's average policy: the probability of each action in each information state."""
-    solver = pyspiel.CFRSolver(spiel)
-    for _ in range(iterations):
-        solver.evaluate_and_update_policy()
-    table = solver.tabular_average_policy().policy_table()
-    return {information: dict(actions) for information, actions in table.items()}
