@@ -10,7 +10,7 @@ from mage_jax.errors import RunError, UserError
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Opponent, Outcome, View
 
 if TYPE_CHECKING:
-    from mage_jax.api import evaluate
+    from mage_jax.evaluation.agent import evaluate
     from mage_jax.games.conformance import check_game
     from mage_jax.runs.config import default_config, get_config
     from mage_jax.training import train
@@ -34,7 +34,7 @@ __all__ = [
 _MODULES = {
     "check_game": "games.conformance",
     "default_config": "runs.config",
-    "evaluate": "api",
+    "evaluate": "evaluation.agent",
     "get_config": "runs.config",
     "train": "training",
 }

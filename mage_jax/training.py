@@ -6,7 +6,7 @@ import os
 from ml_collections import ConfigDict
 
 from mage_jax import seeds
-from mage_jax.evaluation.agent import evaluate_weights
+from mage_jax.evaluation.agent import evaluate_agent
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.learning.advantages import assign_credit
 from mage_jax.learning.packing import minibatches
@@ -42,9 +42,10 @@ def train(config: ConfigDict, workdir: str | os.PathLike) -> Evaluation:
 def _take_step(run: Run) -> None:
     settings, step, timed = run.experiment.settings, run.step + 1, metrics.Stopwatch()
     with timed("rollout"):
-        pool = parse_pool(settings.population.opponents)
+        run.take_snapshot()
+        pool = run.population.fill(parse_pool(settings.population.opponents))
         matchups = training_matchups(settings, pool, run.experiment.game.seats, step)
-        policies = {AGENT.name: run.model.policy(run.learner.state.trained)}
+        policies = run.policies.load([AGENT, *pool], run.learner.state.trained)
         played = run.arena.play(matchups, policies, Drawing(settings.rollout.temperature))
         del policies
     with timed("credit"):
@@ -59,10 +60,10 @@ def _take_step(run: Run) -> None:
         row |= metrics.sampler_metrics(hosts.all_gather(run.arena.sampler.usage))
     row |= timed.read() | {"time/game_host": run.arena.games.seconds_waited}
     run.journal.write_metrics(step, row | metrics.speed_metrics(row, run.learner.objective))
-    run.step = step
+    run.step, run.population = step, run.population.record(played)
 
 
 def _evaluate(run: Run) -> Evaluation:
-    evaluation = evaluate_weights(run.experiment, run.model, run.arena, run.learner.state.trained)
+    evaluation = evaluate_agent(run.experiment, run.policies, run.arena, run.learner.state.trained)
     run.journal.write_evaluation(run.step, evaluation)
     return evaluation

@@ -59,4 +59,18 @@ def _make_parser() -> argparse.ArgumentParser:
     which.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
     which.add_argument("--policy", help="a scripted policy, such as random or always_bet")
     score.add_argument("--json", action="store_true", help=as_json)
+
+    league = command(
+        "league", "Play the agent, its snapshots and its opponents against each other."
+    )
+    league.add_argument("--workdir", required=True, help=workdir)
+    league.add_argument(
+        "--tasks", type=int, default=64, help="for each pair and seat (default: 64)"
+    )
+    league.add_argument("--json", action="store_true", help=as_json)
+
+    plan = command("plan", "Compile a config for a TPU slice, without one, and see if it fits.")
+    plan.add_argument("--config", required=True, help=config)
+    plan.add_argument("--topology", required=True, help="an accelerator type, such as v6e-16")
+    plan.add_argument("--json", action="store_true", help=as_json)
     return parser

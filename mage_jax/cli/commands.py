@@ -32,9 +32,23 @@ def run_train(flags: Namespace) -> None:
 
 def run_eval(flags: Namespace) -> None:
     config = _config(flags)
-    from mage_jax.api import evaluate
+    from mage_jax.evaluation.agent import evaluate
 
     _print(evaluate(flags.workdir, config=config, step=flags.step, policy=flags.policy), flags)
+
+
+def run_league(flags: Namespace) -> None:
+    config = _config(flags)
+    from mage_jax.evaluation.league import play_league
+
+    _print(play_league(flags.workdir, config, flags.tasks), flags)
+
+
+def run_plan(flags: Namespace) -> None:
+    settings = configs.freeze(_config(flags))
+    from mage_jax.planning.slices import plan_for_slice
+
+    _print(plan_for_slice(settings, flags.topology), flags)
 
 
 def _config(flags: Namespace) -> ConfigDict:

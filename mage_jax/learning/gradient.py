@@ -35,6 +35,11 @@ class Objective:
         """The collection of variables that is trained."""
         return "adapter" if self.decoder.lora_rank else "params"
 
+    @property
+    def needs_starting(self) -> bool:
+        """Whether the starting model is used, under an adapter or as the KL reference."""
+        return bool(self.decoder.lora_rank or self.loss.kl_weight)
+
     def variables(self, trained: Any, starting: Any) -> Variables:
         return {"params": starting, self.collection: trained}
 

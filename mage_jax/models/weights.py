@@ -46,3 +46,13 @@ def random_weights(decoder: Decoder, collection: str, seed: int, dtype: Any = jn
         return jax.tree.map(lambda weight: weight.astype(dtype), weights)
 
     return jax.jit(create, out_shardings=shardings(layout(decoder, collection)))(seed)
+
+
+def merge_adapter(decoder: Decoder, params: Any, adapter: Any) -> Any:
+    """`params` with W + (alpha / rank)·A·B for each adapted matrix W."""
+    layers = dict(params["layers"])
+    for name, factors in adapter["layers"].items():
+        change = jnp.matmul(factors["a"], factors["b"], precision="highest")
+        weight = layers[name]["weight"] + decoder.lora_alpha / decoder.lora_rank * change
+        layers[name] = {**layers[name], "weight": weight}
+    return {**params, "layers": layers}

@@ -11,6 +11,21 @@ from mage_jax.rollout.records import NOBODY, Contestant
 
 Pool = Mapping[Contestant, float]  # The weights sum to 1.
 
+MIRROR = Contestant("mirror", scripted=False)  # The agent's current weights.
+SNAPSHOTS = Contestant("snapshots", scripted=False)  # Stands for a draw among the snapshots.
+
+
+def contestant(name: str) -> Contestant:
+    is_model = name in (MIRROR.name, SNAPSHOTS.name) or name.startswith(
+        ("snapshot:", "run:", "model:")
+    )
+    return Contestant(name, scripted=not is_model)
+
+
+def snapshot(step: int) -> Contestant:
+    """The run's own policy as it was after `step`."""
+    return contestant(f"snapshot:{step}")
+
 
 def parse_pool(entries: Sequence[str]) -> Pool:
     """Reads entries like `mcts:100=8`; a bare name has weight 1. No entries is a game alone."""
@@ -23,11 +38,17 @@ def parse_pool(entries: Sequence[str]) -> Pool:
             weight = math.nan
         if not 0 < weight < math.inf:
             raise UserError(f"The opponent '{entry}' needs a positive weight after '{equals}'.")
-        opponent = Contestant(name.strip(), scripted=True)
+        opponent = contestant(name.strip())
         if opponent in weights:
             raise UserError(f"The opponent '{opponent.name}' is listed twice.")
         weights[opponent] = weight
     return normalised(weights or {NOBODY: 1.0})
+
+
+def fixed_part(pool: Pool) -> Pool:
+    """The opponents that stay the same through a run, on which scores can be compared."""
+    fixed = {each: weight for each, weight in pool.items() if each not in (MIRROR, SNAPSHOTS)}
+    return normalised(fixed or {MIRROR: 1.0})
 
 
 def normalised(weights: Mapping[Contestant, float]) -> Pool:

@@ -65,3 +65,9 @@ class Codec:
             if len(self.encode(word)) != 1:
                 raise UserError(f"rollout.note_words: '{word}' is not one token for this model.")
         return sorted({self.encode(word)[0] for word in rollout.note_words})
+
+
+def same_vocabulary(one: ChatFormat, other: ChatFormat) -> bool:
+    """Whether each token id means the same in both."""
+    first, second = (tokenizers.Tokenizer.from_str(chat.tokenizer) for chat in (one, other))
+    return first.get_vocab() == second.get_vocab()

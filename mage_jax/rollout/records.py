@@ -56,13 +56,18 @@ class Matchup:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Asks the sampler for up to `limit` tokens or, if there are `choices`, for one of those."""
+    """Asks the sampler for up to `limit` tokens or, if there are `choices`, for one of those.
+
+    Attributes:
+      dictated: If set, the choice to make, so that the response tells how likely it is.
+    """
 
     prompt: Tokens
     policy: str
     seed: int
     limit: int
     choices: tuple[Tokens, ...] = ()
+    dictated: Tokens = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from mage_jax.games.loading import load_game, load_opponent
 from mage_jax.games.protocol import Game
 from mage_jax.models import hub
 from mage_jax.models.blueprint import Blueprint, make_blueprint, starts_at_random
-from mage_jax.population.pool import parse_pool
+from mage_jax.population.pool import SNAPSHOTS, parse_pool
 from mage_jax.rollout.chat import Codec
 from mage_jax.rollout.records import NOBODY, Contestant
 from mage_jax.rollout.rehearsal import check_budgets, rehearse
@@ -86,3 +86,13 @@ def _check_opponents(settings: Settings, game: Game) -> None:
             f"'{name}' has no opponent: set population.opponents and eval.opponents to nothing."
         )
     check_scripts(game, [*parse_pool(training), *parse_pool(held_out)])
+    if SNAPSHOTS in parse_pool(training) and not settings.population.snapshot_every:
+        raise UserError("To play against 'snapshots', set population.snapshot_every.")
+    if any(each.name.startswith("snapshot:") for each in parse_pool(training)):
+        raise UserError(
+            "population.opponents takes 'snapshots', not a single one, which may leave."
+        )
+    if SNAPSHOTS in parse_pool(held_out):
+        raise UserError(
+            "eval.opponents takes a single 'snapshot:STEP'; see also 'mage-jax league'."
+        )

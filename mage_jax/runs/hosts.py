@@ -21,6 +21,9 @@ _PATIENCE_SECONDS = 60
 
 def configure_jax() -> None:
     """Turns on the persistent compilation cache, unless the user has set up their own."""
+    if not any(Path("/dev").glob("accel*")) and not any(Path("/dev").glob("vfio/[0-9]*")):
+        # Installed for `plan` on a machine without a TPU, libtpu would wait for a metadata server.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     if jax.config.jax_compilation_cache_dir is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(cache / "mage_jax"))

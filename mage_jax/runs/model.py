@@ -43,7 +43,7 @@ class Model:
         return self._starting_params(jnp.float32)
 
     def constants(self) -> Constants:
-        needed = self._collection == "adapter" or self._settings.loss.kl_weight
+        needed = self.placement.objective.needs_starting
         where = sharding.replicated(self._decoder.mesh)
         writable = jax.make_array_from_callback(
             self.writable.shape, where, self.writable.__getitem__
@@ -54,6 +54,12 @@ class Model:
         """The sampler's own copy of the variables, which no later update can change or free."""
         copy = {self._collection: self.placement.to_sampler(self._collection, trained)}
         return {"params": self._sampler_base} | copy if self._collection == "adapter" else copy
+
+    def merged(self, trained: Any) -> Any:
+        """The policy as plain `params`, with any adapter added in."""
+        if self._collection == "params":
+            return trained
+        return weights.merge_adapter(self._decoder, self._starting_params(jnp.float32), trained)
 
     @functools.cached_property
     def _frozen(self) -> Any:

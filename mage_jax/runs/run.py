@@ -10,12 +10,15 @@ from typing import Any
 from mage_jax.errors import Stopped, UserError
 from mage_jax.learning import update
 from mage_jax.learning.learner import Learner
+from mage_jax.planning.memory import check_fit
+from mage_jax.population.membership import Population
 from mage_jax.runs import hosts, lock
 from mage_jax.runs.arena import Arena, open_arena
 from mage_jax.runs.checkpoints import Damaged, Store
 from mage_jax.runs.experiment import Experiment, prepare, with_absolute_paths
 from mage_jax.runs.journal import Journal, open_journal
 from mage_jax.runs.model import Model
+from mage_jax.runs.policies import Policies
 from mage_jax.runs.workdir import Workdir
 from mage_jax.settings import Settings
 
@@ -31,12 +34,33 @@ class Run:
     learner: Learner
     arena: Arena
     journal: Journal
+    policies: Policies
     checkpoints: Store
+    snapshots: Store
+    population: Population
     step: int
 
+    def take_snapshot(self) -> None:
+        """Adds the current policy to the population, if that is due and not yet done."""
+        settings = self.experiment.settings
+        every = settings.population.snapshot_every
+        if every and self.step % every == 0 and self.step not in self.population.steps:
+            self.snapshots.save(self.step, {"trained": self.learner.state.trained}, {})
+            self.snapshots.wait()
+            self.population = self.population.admit(self.step, settings.population, settings.seed)
+
     def save(self) -> None:
-        if self.step and self.step not in self.checkpoints.steps():
-            self.checkpoints.save(self.step, _arrays(self.learner.state), {})
+        """Writes a checkpoint, after deleting the snapshots that no checkpoint names any more."""
+        self.checkpoints.wait()
+        if not self.step or self.step in self.checkpoints.steps():
+            return
+        unused = set(self.snapshots.steps()) - set(self.population.steps)
+        for step in self.checkpoints.steps() if unused else ():
+            with contextlib.suppress(Damaged):
+                unused -= set(Population.from_json(self.checkpoints.restore(step, {})[1]).steps)
+        for step in sorted(unused):
+            self.snapshots.delete(step)
+        self.checkpoints.save(self.step, _arrays(self.learner.state), self.population.to_json())
 
 
 @contextlib.contextmanager
@@ -49,19 +73,37 @@ def open_run(settings: Settings, workdir: Workdir) -> Iterator[Run]:
         with hosts.failing_together(UserError):
             experiment = _prepare(with_absolute_paths(settings), workdir)
             model = Model(experiment)
+            check_fit(experiment.settings, model.placement)
         arena = stack.enter_context(open_arena(experiment, model, stop))
         objective, constants = model.placement.objective, model.constants()
         trained = None if workdir.checkpoints.exists() else model.untrained()
+        policies = Policies(experiment, model, workdir)
+        with hosts.failing_together(UserError):
+            policies.check()
 
         stack.enter_context(_claim(workdir, experiment))
         checkpoints = Store(workdir.checkpoints, settings.checkpoint.keep)
         stack.callback(checkpoints.close)
-        step, state = _resume(checkpoints, update.state_layout(objective))
+        step, state, population = _resume(checkpoints, update.state_layout(objective))
+        snapshots = Store(workdir.population)
+        stack.callback(snapshots.close)
+        _rewind_snapshots(snapshots, population, step)
         state = state or update.initial_state(objective, trained or model.untrained())
         learner = Learner(objective, settings.optimizer, model.placement.rows, state, constants)
         del state, trained  # The first update donates these.
         journal = stack.enter_context(open_journal(workdir, experiment, step))
-        run = Run(experiment, model, learner, arena, journal, checkpoints, step)
+        run = Run(
+            experiment,
+            model,
+            learner,
+            arena,
+            journal,
+            policies,
+            checkpoints,
+            snapshots,
+            population,
+            step,
+        )
         try:
             yield run
         except Stopped:
@@ -102,13 +144,15 @@ def _claim(workdir: Workdir, experiment: Experiment) -> Iterator[None]:
         yield
 
 
-def _resume(checkpoints: Store, layout: update.TrainState) -> tuple[int, update.TrainState | None]:
+def _resume(
+    checkpoints: Store, layout: update.TrainState
+) -> tuple[int, update.TrainState | None, Population]:
     """The newest checkpoint that can be read. Damaged ones go only once an older one has loaded."""
     damaged: dict[int, Damaged] = {}
     for step in reversed(checkpoints.steps()):
         try:
             with hosts.failing_together(Damaged):
-                arrays, _ = checkpoints.restore(step, _arrays(layout))
+                arrays, notes = checkpoints.restore(step, _arrays(layout))
         except Damaged as error:
             damaged[step] = error
             continue
@@ -117,13 +161,25 @@ def _resume(checkpoints: Store, layout: update.TrainState) -> tuple[int, update.
             checkpoints.delete(later)
         _LOG.info("Resuming after step %d.", step)
         adam = layout.adam._replace(**arrays["adam"])
-        return step, update.TrainState(arrays["trained"], adam)
+        return step, update.TrainState(arrays["trained"], adam), Population.from_json(notes)
     if damaged:
         raise UserError(
             f"{next(iter(damaged.values()))}. No older checkpoint is whole; to start again from"
             f" step 1, remove {checkpoints.folder}."
         )
-    return 0, None
+    return 0, None, Population()
+
+
+def _rewind_snapshots(snapshots: Store, population: Population, step: int) -> None:
+    """Deletes the snapshots that are ahead of the checkpoint, which the run will take again."""
+    if missing := set(population.steps) - set(snapshots.steps()):
+        raise UserError(
+            f"The checkpoint names the snapshot {snapshots.folder / str(min(missing))}, which is"
+            " missing. Put it back to resume."
+        )
+    for taken in snapshots.steps():
+        if taken >= step and taken not in population.steps:
+            snapshots.delete(taken)
 
 
 def _arrays(state: update.TrainState) -> dict[str, Any]:

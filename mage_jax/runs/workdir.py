@@ -17,8 +17,15 @@ from mage_jax.settings import Settings
 FORMAT = 1
 _PACKAGES = ("mage-jax", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "open_spiel")
 # With any of these changed, the stored weights would mean something else.
-_FIXED = ("seed", "game.name", "game.options.", "model.source", "model.random_weights")
-_FIXED += ("model.tiny.", "model.lora_", "model.thinking")  # type: ignore[assignment]
+_MODEL_FIELDS = (
+    "model.source",
+    "model.random_weights",
+    "model.tiny.",
+    "model.lora_",
+    "model.thinking",
+    "seed",
+)
+_GAME_FIELDS = ("game.name", "game.options.")
 
 
 class Workdir:
@@ -83,12 +90,20 @@ class Workdir:
     def check_resumable(self, settings: Settings) -> list[str]:
         """Describes how `settings` differ from the stored ones, or raises if they may not."""
         changes = differences(self.read_settings(), settings)
-        if fixed := [change for change in changes if change.startswith(_FIXED)]:
+        if fixed := [
+            change for change in changes if change.startswith(_MODEL_FIELDS + _GAME_FIELDS)
+        ]:
             raise UserError(
                 f"{self.root} holds a run with another model or game: {'; '.join(fixed)}."
                 " Choose a new --workdir, or change those back."
             )
         return changes
+
+    def check_same_model(self, settings: Settings) -> None:
+        """The weights may be tried on another game, but they belong to one model."""
+        changes = differences(self.read_settings(), settings)
+        if fixed := [change for change in changes if change.startswith(_MODEL_FIELDS)]:
+            raise UserError(f"{self.root} holds another model: {'; '.join(fixed)}.")
 
     def _read(self, path: Any) -> dict[str, Any]:
         try:

@@ -25,7 +25,7 @@ class Drawing:
 def draw(logits: jax.Array, uniforms: jax.Array, how: Drawing) -> tuple[jax.Array, jax.Array]:
     """For logits [..., V], an index [...] and its log-probability (at temperature 1 if greedy)."""
     greedy = how.temperature == 0
-    logits = _truncate(logits / jnp.where(greedy, 1, how.temperature), how)
+    logits = shape_logits(logits, how)
     logits -= logits.max(axis=-1, keepdims=True)
     weights = jnp.exp(logits)
     # Greedy decoding draws among the best alone, and takes the first of them.
@@ -34,7 +34,9 @@ def draw(logits: jax.Array, uniforms: jax.Array, how: Drawing) -> tuple[jax.Arra
     return index, _take(logits, index) - jnp.log(weights.sum(axis=-1))
 
 
-def _truncate(logits: jax.Array, how: Drawing) -> jax.Array:
+def shape_logits(logits: jax.Array, how: Drawing) -> jax.Array:
+    """Applies the temperature, then top-k, then top-p."""
+    logits /= jnp.where(how.temperature == 0, 1, how.temperature)
     if not how.top_k and how.top_p == 1:
         return logits
     best, _ = jax.lax.top_k(logits, min(how.top_k or logits.shape[-1], logits.shape[-1]))

@@ -12,7 +12,7 @@ from mage_jax.models import attention, logits
 from mage_jax.models.decoder import Decoder, Variables
 from mage_jax.rollout.records import Tokens
 from mage_jax.sampling.cache import Queries, attend_gathered, attend_paged, cache_layout
-from mage_jax.sampling.drawing import Drawing, draw
+from mage_jax.sampling.drawing import Drawing, draw, shape_logits
 from mage_jax.sampling.geometry import Geometry
 
 
@@ -67,10 +67,9 @@ def draw_choice(
     uniforms: jax.Array,
     how: Drawing,
 ) -> tuple[jax.Array, jax.Array]:
-    """One of each hidden state's `allowed` [N, C] tokens, and its log-probability."""
-    head = engine.decoder.head(variables)
-    index, logprobs = draw(logits.choice_logits(hidden, head, allowed), uniforms, how)
-    return jnp.take_along_axis(allowed, index[:, None], axis=1)[:, 0], logprobs
+    """An index into each hidden state's `allowed` [N, C] tokens, and all their log-probabilities."""
+    scores = logits.choice_logits(hidden, engine.decoder.head(variables), allowed)
+    return draw(scores, uniforms, how)[0], jax.nn.log_softmax(shape_logits(scores, how))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)

@@ -4,8 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -146,8 +145,13 @@ class Sampler:
         """Prefills the jobs and gives each its next token."""
         hidden = self._prefill(variables, jobs)
         choosing = np.array([bool(job.request.choices) for job in jobs])
-        for chosen, program in ((choosing, programs.draw_choice), (~choosing, programs.draw_open)):
-            self._draw(program, variables, list(itertools.compress(jobs, chosen)), hidden[chosen])
+        for kind, draw in ((choosing, self._choose), (~choosing, self._write)):
+            indices = np.flatnonzero(kind)
+            for first in range(0, len(indices), self._geometry.rows):
+                batch = indices[first : first + self._geometry.rows]
+                count = self._geometry.row_bucket(len(batch))
+                uniforms = np.resize(np.float32([jobs[i].uniform() for i in batch]), count)
+                draw(variables, [jobs[i] for i in batch], hidden[np.resize(batch, count)], uniforms)
 
     def _prefill(self, variables: Variables, jobs: Sequence[_Job]) -> np.ndarray:
         """The hidden state [N, D] at each job's last token."""
@@ -170,23 +174,26 @@ class Sampler:
             calls.append((hidden, finals))
         return np.concatenate([np.asarray(each)[0, finals] for each, finals in calls])[span_of_job]
 
-    def _draw(
-        self, program: Callable, variables: Variables, jobs: Sequence[_Job], hidden: np.ndarray
+    def _choose(
+        self, variables: Variables, jobs: Sequence[_Job], hidden: np.ndarray, uniforms: np.ndarray
     ) -> None:
-        most = self._geometry.rows
-        for first in range(0, len(jobs), most):
-            batch = jobs[first : first + most]
-            count = self._geometry.row_bucket(len(batch))
-            options: Any = self._writable
-            if program is programs.draw_choice:
-                allowed = [allowed_tokens(job.request.choices, job.tokens) for job in batch]
-                options = padded(allowed, (count, bucket(max(map(len, allowed)), 2)), -1)
-            states = np.resize(hidden[first : first + most], (count, hidden.shape[1]))
-            uniforms = np.resize(np.float32([job.uniform() for job in batch]), count)
-            drawn = program(self._engine, variables, states, options, uniforms, self._how)
-            tokens, logprobs = (np.asarray(part).tolist() for part in drawn)
-            for job, token, logprob in zip(batch, tokens, logprobs, strict=False):
-                job.extend([token], [logprob])
+        allowed = [allowed_tokens(job.request.choices, job.tokens) for job in jobs]
+        options = padded(allowed, (len(hidden), bucket(max(map(len, allowed)), 2)), -1)
+        drawn = programs.draw_choice(self._engine, variables, hidden, options, uniforms, self._how)
+        indices, logprobs = (np.asarray(part).tolist() for part in drawn)
+        for job, tokens, index, scores in zip(jobs, allowed, indices, logprobs, strict=False):
+            if job.request.dictated:
+                index = tokens.index(job.request.dictated[len(job.tokens)])
+            job.extend([tokens[index]], [scores[index]])
+
+    def _write(
+        self, variables: Variables, jobs: Sequence[_Job], hidden: np.ndarray, uniforms: np.ndarray
+    ) -> None:
+        writable = self._writable
+        drawn = programs.draw_open(self._engine, variables, hidden, writable, uniforms, self._how)
+        tokens, logprobs = (np.asarray(part).tolist() for part in drawn)
+        for job, token, logprob in zip(jobs, tokens, logprobs, strict=False):
+            job.extend([token], [logprob])
 
     def _decode(self, variables: Variables, jobs: Sequence[_Job]) -> None:
         geometry, spans = self._geometry, []

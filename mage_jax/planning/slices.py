@@ -1,0 +1,93 @@
+"""Describes a Cloud TPU slice to the TPU compiler, which then runs without the hardware."""
+
+import dataclasses
+import importlib.util
+import os
+import re
+
+import jax
+from jax.experimental import topologies
+
+from mage_jax.errors import UserError
+from mage_jax.models import tiny
+from mage_jax.models.blueprint import architecture_of
+from mage_jax.planning.memory import Plan, make_plan
+from mage_jax.runs import hosts
+from mage_jax.runs.placement import Placement, place
+from mage_jax.settings import Settings
+
+_FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
+_TINY_VOCABULARY = 1024  # No tokenizer made for a game is much larger.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Generation:
+    """The number in a type's name counts `cores` for each chip."""
+
+    compiler_name: str
+    cores: int
+    gigabytes: int
+    shapes: dict[int, str]
+
+
+_GENERATIONS = {
+    "v4": _Generation("v4", 2, 32, _CUBIC),
+    "v5e": _Generation("v5e", 1, 16, _FLAT),
+    "v5litepod": _Generation("v5e", 1, 16, _FLAT),
+    "v5p": _Generation("v5p", 2, 95, _CUBIC),
+    "v6e": _Generation("v6e", 1, 32, _FLAT),
+}
+
+
+def plan_for_slice(settings: Settings, name: str) -> Plan:
+    generation, _ = _parse(name)
+    return make_plan(settings, place_on_slice(settings, name), generation.gigabytes * 10**9)
+
+
+def place_on_slice(settings: Settings, name: str) -> Placement:
+    generation, chips = _parse(name)
+    source = settings.model.source
+    architecture = (
+        tiny.tiny_architecture(settings.model.tiny, _TINY_VOCABULARY)
+        if source == "tiny"
+        else architecture_of(source)
+    )
+    chips_per_host = chips if generation.cores == 1 and chips <= 8 else 4
+    devices = _describe(generation, chips, chips_per_host)
+    ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+    return place(settings, architecture, (0,), ordered, ordered[:chips_per_host])
+
+
+def _parse(name: str) -> tuple[_Generation, int]:
+    match = re.fullmatch(r"(\w+)-(\d+)", name)
+    generation = _GENERATIONS.get(match[1]) if match else None
+    if not match or not generation:
+        raise UserError(
+            f"Unknown topology '{name}'. Write one like v4-32, v5e-16, v5p-8 or v6e-16."
+        )
+    sizes = {chips * generation.cores: chips for chips in generation.shapes}
+    if int(match[2]) not in sizes:
+        raise UserError(f"Unknown topology '{name}'. The sizes of {match[1]} are {list(sizes)}.")
+    return generation, sizes[int(match[2])]
+
+
+def _describe(generation: _Generation, chips: int, chips_per_host: int) -> list[jax.Device]:
+    if not importlib.util.find_spec("libtpu"):
+        raise UserError("plan needs the TPU compiler: pip install '.[tpu]' in the checkout.")
+    # Told all this, libtpu asks no metadata server and claims no chip.
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE="v6e-4",
+        TPU_WORKER_HOSTNAMES="localhost",
+        TPU_WORKER_ID="0",
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    )
+    jax.config.update("jax_platforms", "cpu")
+    hosts.configure_jax()
+    return topologies.get_topology_desc(
+        f"{generation.compiler_name}:{generation.shapes[chips]}",
+        "tpu",
+        chip_config_name="megacore" if generation.cores == 2 else "default",
+        chips_per_host_bounds={1: (1, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}[chips_per_host],
+    ).devices
