@@ -1,0 +1,60 @@
+"""SmolLM2-135M-Instruct on Kuhn poker, with LoRA and through its chat template.
+
+    mage-jax train --config=kuhn_smol --workdir=runs/kuhn_smol
+
+It downloads 270 MB and runs on two CPU cores; docs/results.md has the scores. `kuhn_smol:free_text`
+has the model reason, tag its actions and write reflections, for a few steps.
+"""
+
+from ml_collections import ConfigDict
+
+from mage_jax import UserError, default_config
+from mage_jax.games import kuhn
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    if variant not in ("", "free_text"):
+        raise UserError(f"Unknown variant '{variant}'. kuhn_smol has only 'free_text'.")
+    config = default_config()
+    config.steps = 70
+    config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    config.model.lora_rank = 8
+    config.game.name = "kuhn"
+    config.population.opponents = kuhn.PAPER_POOL
+
+    config.rollout.groups = 256
+    config.rollout.group_size = 4
+    config.rollout.episodes = 2
+    config.rollout.memory = "history"
+    config.rollout.prompt_tokens = 188
+    config.rollout.response_tokens = 4
+    config.credit.per_episode_baselines = True
+
+    config.optimizer.learning_rate = 5e-4
+    config.optimizer.final_rate_share = 0.3
+    config.optimizer.decay_steps = 70
+    config.loss.entropy_weight = 2.5
+    config.loss.final_entropy_share = 0.2
+
+    config.learner.minibatch_turns = 0
+    config.learner.row_tokens = 512
+    config.sampler.cache_tokens = 8192
+
+    config.eval.opponents = ("equilibrium",)
+    config.eval.tasks = 2048
+
+    if variant == "free_text":
+        config.steps = 3
+        config.rollout.constrained = False
+        config.rollout.memory = "both"
+        config.rollout.groups = 2
+        config.rollout.prompt_tokens = 320
+        config.rollout.response_tokens = 32
+        config.rollout.length_penalty = 0.5
+        config.loss.entropy_weight = 0.001
+        config.optimizer.learning_rate = 1e-4
+        config.sampler.rows = 8
+        config.eval.opponents = ()
+        config.eval.tasks = 2
+        config.eval.memory_control = False
+    return config
