@@ -26,7 +26,7 @@ class _HostProcess:
         with theirs:
             program = f"from mage_jax.rollout.host import serve; serve({theirs.fileno()})"
             self.process = subprocess.Popen(
-                [sys.executable, "-c", program],
+                [sys.executable, "-P", "-c", program],  # -P: only our own import path.
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a game prints must not end up in our JSON.
