@@ -17,6 +17,8 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import psutil
+
 from mage_jax import default_config
 from mage_jax.cli import main
 
@@ -132,8 +134,16 @@ def host_flags(count):
     ]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + _DEADLINE_SECONDS
+def is_running(pid):
+    """False also for a process that has ended but that nobody has collected yet."""
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until(condition, seconds=_DEADLINE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "The condition never came to hold."
         time.sleep(0.01)

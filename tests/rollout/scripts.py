@@ -1,0 +1,80 @@
+"""Scripted stand-ins for the sampler, which read prompts as text and answer in text."""
+
+import contextlib
+import random
+
+from mage_jax.games.loading import load_game
+from mage_jax.models.tiny import tiny_chat
+from mage_jax.rollout.chat import Codec
+from mage_jax.rollout.meta_episode import Table
+from mage_jax.rollout.records import Contestant, Matchup, Response
+from mage_jax.settings import RolloutSettings
+
+CHAT = tiny_chat([], [])  # A token for each character.
+CODEC = Codec(CHAT)
+KUHN = load_game("kuhn", {})
+# Kuhn's seeds, by the cards of the first and the second seat.
+JACK_QUEEN, JACK_KING, QUEEN_JACK, QUEEN_KING, KING_JACK, KING_QUEEN = range(6)
+
+
+def script(name):
+    return Contestant(name, scripted=True)
+
+
+def matchup(opponent="always_bet", starts=(KING_JACK,) * 3, seat=0, **changes):
+    opponent = script(opponent) if isinstance(opponent, str) else opponent
+    fields = {"group": 0, "group_seed": 1, "member_seed": 2} | changes
+    return Matchup(opponent=opponent, seat=seat, starts=tuple(starts), **fields)
+
+
+def say(text, stop=True):
+    tokens = CODEC.encode(text) + CODEC.stop_tokens[:1] * stop
+    return Response(tokens, (-0.5,) * len(tokens))
+
+
+def text_of(request):
+    return CODEC.decode(request.prompt)
+
+
+def asks_for_note(request):
+    return "note for your next episode" in text_of(request)
+
+
+def bettor(request):
+    """Bets in whichever form is asked for, and notes which episode it has just played."""
+    text = text_of(request)
+    tagged = "</" in text.splitlines()[-2]
+    if asks_for_note(request):
+        note = "n" + text.rpartition("Episode ")[2][0]
+        return say(f"<remark>{note}</remark>") if tagged else say(note, stop=False)
+    return say("<action>bet</action>" if tagged else "bet")
+
+
+def dice(request):
+    """Answers a constrained request at random, from its seed alone."""
+    rng = random.Random(request.seed)
+    if not request.choices:
+        return say(rng.choice("abcdef"))
+    tokens = rng.choice(request.choices)
+    return Response(tokens, (-0.5,) * len(tokens))
+
+
+def in_turn(*replies):
+    """Gives these texts or responses, one after another."""
+    waiting = iter(replies)
+    return lambda request: say(reply) if isinstance(reply := next(waiting), str) else reply
+
+
+def finish(playing, sampler):
+    """Runs one meta-episode to its end."""
+    with contextlib.closing(playing):
+        try:
+            request = next(playing)
+            while True:
+                request = playing.send(sampler(request))
+        except StopIteration as stop:
+            return stop.value
+
+
+def play(pairing, sampler=bettor, game=KUHN, codec=CODEC, **rollout):
+    return finish(Table(game, RolloutSettings(**rollout), codec).play(pairing), sampler)

@@ -1,0 +1,303 @@
+import dataclasses
+import itertools
+
+import pytest
+
+from mage_jax import Outcome
+from mage_jax.learning.packing import make_example
+from mage_jax.rollout.chat import Codec
+from mage_jax.rollout.records import NOBODY, Contestant, Recollection
+from tests.rollout.scripts import (
+    CHAT,
+    JACK_KING,
+    KING_JACK,
+    QUEEN_JACK,
+    QUEEN_KING,
+    asks_for_note,
+    bettor,
+    dice,
+    in_turn,
+    matchup,
+    play,
+    say,
+    text_of,
+)
+from tests.rollout.toys import Ladder
+
+RIVAL = Contestant("rival", scripted=False)
+BET, PASS = "<action>bet</action>", "<action>pass</action>"
+either_form = pytest.mark.parametrize("constrained", [True, False], ids=["constrained", "free"])
+
+
+def shape(meta):
+    return [(turn.kind, turn.episode) for turn in meta.turns]
+
+
+def prompts(meta):
+    return [text_of(turn.request) for turn in meta.turns]
+
+
+def climb(*replies, starts=(0,), **rollout):
+    return play(matchup(NOBODY, starts), in_turn(*replies), Ladder(), **rollout)
+
+
+@either_form
+@pytest.mark.parametrize(
+    ("memory", "history", "notes"),
+    [
+        ("both", True, True),
+        ("history", True, False),
+        ("reflection", False, True),
+        ("none", False, False),
+    ],
+)
+def test_the_memory_mode_decides_what_a_later_episode_sees(constrained, memory, history, notes):
+    starts = (KING_JACK, JACK_KING, QUEEN_JACK)
+    meta = play(matchup(starts=starts), memory=memory, constrained=constrained)
+    turns = [("play", 1), ("reflect", 2), ("play", 2), ("reflect", 3), ("play", 3)]
+    assert shape(meta) == (turns if notes else turns[::2])
+    assert [outcome.score for outcome in meta.outcomes] == [2, -2, 2]
+    assert not any(turn.penalty for turn in meta.turns)
+    last = prompts(meta)[-1]
+    assert "You hold the Queen." in last
+    assert [each in last for each in ("You win 2.", "You lose 2.")] == [history] * 2
+    assert [each in last for each in ("Your note: n1", "Your note: n2")] == [notes] * 2
+
+
+def test_a_reflection_sees_its_episode_and_earlier_notes_even_without_history():
+    second = prompts(play(matchup(starts=(KING_JACK, JACK_KING, 0)), memory="reflection"))[3]
+    assert "You lose 2." in second and "Your note: n1" in second
+    assert "You win 2." not in second
+
+
+def test_no_prompt_depends_on_a_card_that_was_never_shown():
+    def folding(deal):
+        return play(matchup(starts=(deal, deal)), in_turn("pass", "pass", "x", "pass", "pass"))
+
+    assert ("reflect", 2) in shape(folding(QUEEN_JACK))
+    assert folding(QUEEN_JACK).turns == folding(QUEEN_KING).turns
+
+
+def test_no_prompt_depends_on_who_the_opponent_is():
+    one, other = (play(matchup(name, (JACK_KING,) * 3)) for name in ("aggressive", "conservative"))
+    assert prompts(one) == prompts(other)
+
+
+def test_the_anchor_holds_no_memory_and_reflections_share_one():
+    anchors = [turn.anchor for turn in play(matchup(starts=(KING_JACK, KING_JACK, 0))).turns]
+    assert anchors[0] == anchors[2] != anchors[4]
+    assert anchors[1] == anchors[3] not in anchors[::2]
+
+
+@pytest.mark.parametrize(("stop_on_success", "scores"), [(False, [-2, 2, -2]), (True, [-2, 2])])
+def test_stopping_on_success_leaves_no_reflection_behind(stop_on_success, scores):
+    pairing = matchup(starts=(JACK_KING, KING_JACK, JACK_KING))
+    meta = play(pairing, stop_on_success=stop_on_success)
+    assert [outcome.score for outcome in meta.outcomes] == scores
+    assert shape(meta)[-1] == ("play", len(scores))
+
+
+@pytest.mark.parametrize("redeal", [True, False])
+def test_the_agent_is_told_when_the_start_is_replayed(redeal):
+    assert ("same start" in prompts(play(matchup(), redeal=redeal))[0]) != redeal
+
+
+def test_a_turn_is_paid_the_change_in_reward():
+    meta = climb("up", "wait", "up two", "x", "up two", starts=(1, 0))
+    assert [turn.reward for turn in meta.turns] == [10, 0, 20, 0, 20]
+    assert meta.outcomes == (Outcome(30, 3, True), Outcome(20, 2, True))
+
+
+def test_a_reward_that_follows_the_opponents_move_goes_to_the_agents_last_turn():
+    replies = in_turn("bet", "x", "pass", "bet")
+    meta = play(matchup(starts=(KING_JACK, JACK_KING)), replies)
+    assert [turn.reward for turn in meta.turns] == [10, 0, 0, -10]
+
+
+def test_the_same_reward_twice_is_paid_twice():
+    assert [turn.reward for turn in play(matchup(), memory="none").turns] == [10, 10, 10]
+
+
+def test_the_second_seat_is_paid_its_own_reward():
+    meta = play(matchup(starts=(KING_JACK,), seat=1))
+    assert [turn.reward for turn in meta.turns] == [-10]
+    assert "You hold the Jack.\nThey bet." in prompts(meta)[0]
+
+
+def test_an_action_that_begins_another_is_told_apart():
+    assert [climb(action, *["wait"] * 3).outcomes[0].score for action in ("up", "up two")] == [1, 2]
+
+
+@pytest.mark.parametrize("reply", ["up", "<action>jump</action>", "<think><action>up</action>"])
+def test_an_unusable_action_costs_a_turn_and_the_penalty_and_changes_nothing(reply):
+    up = "<action> U P </action>"
+    meta = climb(reply, up, up, constrained=False, invalid_penalty=0.7)
+    assert [(turn.invalid, turn.penalty, turn.reward) for turn in meta.turns] == [
+        (True, 0.7, 0),
+        (False, 0, 10),
+        (False, 0, 10),
+    ]
+    assert meta.turns[0].anchor == meta.turns[1].anchor
+    assert ["no legal action" in prompt for prompt in prompts(meta)] == [False, True, False]
+
+
+def test_a_task_that_runs_out_of_turns_keeps_what_it_earned():
+    replies = [
+        "<action>up</action>",
+        "?",
+        "?",
+        "?",
+        "<remark>x</remark>",
+        "<action>up two</action>",
+    ]
+    meta = climb(*replies, starts=(0, 0), constrained=False)
+    assert meta.outcomes == (Outcome(10, 1, False), Outcome(20, 2, True))
+    assert "no legal action" not in prompts(meta)[-1]
+
+
+@pytest.mark.parametrize("seat", [0, 1])
+def test_stalling_forfeits_at_the_worst_payoff(seat):
+    meta = play(matchup(starts=(KING_JACK,), seat=seat), lambda _: say("hm"), constrained=False)
+    assert meta.outcomes == (Outcome(-10, -2, False),)
+    assert [turn.reward for turn in meta.turns] == [0] * 5 + [-10]
+
+
+def test_a_legal_move_on_the_last_turn_is_no_forfeit():
+    meta = play(matchup(starts=(KING_JACK,)), in_turn(*["hm"] * 5, BET), constrained=False)
+    assert meta.outcomes == (Outcome(10, 2, True),)
+
+
+def test_an_opponent_that_stalls_forfeits_to_the_agent():
+    def sampler(request):
+        return say(PASS if request.policy == "agent" else "hm")
+
+    meta = play(matchup(RIVAL, (JACK_KING,)), sampler, constrained=False)
+    assert meta.outcomes == (Outcome(10, 2, True),)
+    assert [(turn.reward, turn.penalty) for turn in meta.turns] == [(10, 0)]
+
+
+def test_a_forfeit_before_the_agent_has_moved_is_paid_to_no_earlier_turn():
+    rival = in_turn(BET, *["hm"] * 6)
+
+    def sampler(request):
+        return (bettor if request.policy == "agent" else rival)(request)
+
+    meta = play(matchup(RIVAL, (KING_JACK,) * 2, 1), sampler, constrained=False, memory="history")
+    assert [outcome.score for outcome in meta.outcomes] == [-2, 2]
+    assert [turn.reward for turn in meta.turns] == [-10]
+
+
+def test_a_reflection_without_a_remark_stores_an_empty_note_and_is_penalised():
+    meta = play(matchup(starts=(0, 0)), in_turn(BET, "They call.", BET), constrained=False)
+    assert (meta.turns[1].invalid, meta.turns[1].penalty) == (True, 0.5)
+    assert meta.memory[0].note == ""
+    assert "They call." not in prompts(meta)[2]
+
+
+def test_a_note_is_cut_to_its_limit():
+    replies = in_turn(BET, "<remark>abcdefgh</remark>", BET)
+    meta = play(matchup(starts=(0, 0)), replies, constrained=False, note_characters=3)
+    assert "Your note: abc\n" in prompts(meta)[2]
+
+
+@pytest.mark.parametrize(("tokens", "penalty"), [(21, 0), (40, 0), (41, 0.05), (60, 1), (80, 2)])
+def test_the_length_penalty_rises_from_half_of_the_limit(tokens, penalty):
+    replies = in_turn(BET.rjust(tokens - 1))
+    rollout = {"constrained": False, "response_tokens": 80, "length_penalty": 2.0}
+    (turn,) = play(matchup(starts=(0,)), replies, **rollout).turns
+    assert turn.penalty == pytest.approx(penalty) and not turn.cut_off
+
+
+def test_a_response_cut_off_in_its_reasoning_carries_both_penalties():
+    replies = in_turn(say(f"<think>{BET}".ljust(80), stop=False), BET)
+    rollout = {"constrained": False, "response_tokens": 80, "length_penalty": 2.0}
+    turn = play(matchup(starts=(0,)), replies, **rollout).turns[0]
+    assert (turn.cut_off, turn.invalid, turn.penalty) == (True, True, 2.5)
+
+
+def test_nothing_constrained_is_penalised():
+    meta = play(matchup(), response_tokens=5, note_tokens=2, length_penalty=2.0)
+    assert [(turn.request.limit, turn.penalty) for turn in meta.turns[:2]] == [(5, 0), (2, 0)]
+
+
+def test_reasoning_that_the_template_opens_must_be_closed():
+    codec = Codec(dataclasses.replace(CHAT, closing="<|reply|><think>\n"))
+    replies = in_turn(f"Perhaps {PASS}", f"Perhaps {PASS}</think>{BET}")
+    meta = play(matchup(starts=(KING_JACK,)), replies, codec=codec, constrained=False)
+    assert [(turn.invalid, turn.reward) for turn in meta.turns] == [(True, 0), (False, 10)]
+
+
+def test_each_turn_trains_on_the_ids_it_was_sampled_in_and_old_reasoning_is_gone():
+    exchanges = []
+
+    def thinker(request):
+        answer = "<remark>x</remark>" if asks_for_note(request) else BET
+        exchanges.append((request.prompt, say(f"<think>secret</think>{answer}")))
+        return exchanges[-1][1]
+
+    meta = play(matchup(), thinker, constrained=False)
+    assert [(turn.request.prompt, turn.response) for turn in meta.turns] == exchanges
+    for turn, (prompt, response) in zip(meta.turns, exchanges, strict=True):
+        assert make_example(turn, 1.0).context == (prompt + response.tokens)[:-1]
+    assert not any("secret" in prompt for prompt in prompts(meta))
+
+
+@either_form
+def test_prompts_extend_each_other(constrained):
+    """All that a later prompt lacks of an earlier one is that one's closing instruction."""
+    meta = play(matchup(starts=(0, 2, 4)), constrained=constrained)
+    for earlier, later in itertools.pairwise(prompts(meta)):
+        lines = earlier.splitlines(keepends=True)[:-1]
+        kept = lines if lines[-1].startswith(("You ", "They ")) else lines[:-1]
+        assert later.startswith("".join(kept))
+
+
+def test_a_model_opponent_has_its_own_view_and_memory_and_none_of_its_turns_are_returned():
+    asked = []
+
+    def sampler(request):
+        asked.append(request)
+        if request.choices:
+            return say("bet" if request.policy == "agent" else "pass")
+        return say("mine" if request.policy == "agent" else "theirs")
+
+    meta = play(matchup(RIVAL, (KING_JACK,) * 2), sampler, note_tokens=8)
+    ours, theirs = ([r for r in asked if r.policy == name] for name in ("agent", "rival"))
+    assert [turn.request for turn in meta.turns] == ours and len(ours) == len(theirs) == 3
+    for request, seen, unseen in (
+        (ours[-1], ("the King.", "mine", "You win 1."), ("the Jack.", "theirs")),
+        (theirs[-1], ("the Jack.", "theirs", "You lose 1."), ("the King.", "mine")),
+    ):
+        assert all(each in text_of(request) for each in seen)
+        assert not any(each in text_of(request) for each in unseen)
+    assert len({request.seed for request in asked}) == len(asked)
+
+
+def test_every_request_of_a_group_has_its_own_repeatable_seed():
+    def seeds():
+        group = (play(matchup(member_seed=member), dice) for member in range(8))
+        return [turn.request.seed for meta in group for turn in meta.turns]
+
+    assert seeds() == seeds() and len(set(seeds())) == len(seeds())
+
+
+def test_a_scripted_opponents_draws_are_shared_by_a_group_and_fresh_in_each_episode():
+    def scores(**seeds):
+        meta = play(matchup("random", (KING_JACK,) * 20, **seeds), memory="none")
+        return [outcome.score for outcome in meta.outcomes]
+
+    assert scores(member_seed=1) == scores(member_seed=2) != scores(group_seed=7)
+    assert set(scores()) == {1, 2}
+
+
+def test_a_given_memory_is_shown_and_the_count_of_episodes_goes_on_from_it():
+    memory = (Recollection(("They sang.",), "hush"),)
+    meta = play(matchup(starts=(KING_JACK,), memory=memory))
+    assert "Episode 1:\nThey sang.\nYour note: hush\nEpisode 2:\n" in prompts(meta)[0]
+    assert [(turn.episode, turn.reward) for turn in meta.turns] == [(2, 10)]
+
+
+def test_every_episode_is_closed_once():
+    game = Ladder()
+    play(matchup(NOBODY, (0, 1, 2)), dice, game)
+    assert game.closed == 3
