@@ -53,9 +53,9 @@ def to_tensors(params: Any) -> Iterator[tuple[str, np.ndarray]]:
 
 def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
     index = folder / "model.safetensors.index.json"
-    files = (
-        set(read_json(index)["weight_map"].values()) if index.exists() else ["model.safetensors"]
-    )
+    files = {"model.safetensors"}
+    if index.exists():
+        files = set(read_json(index).get("weight_map", {}).values())
     tensors = {}
     for file in sorted(files):
         try:
