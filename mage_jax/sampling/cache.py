@@ -53,7 +53,6 @@ def attend_gathered(rows: Queries, geometry: Geometry, backend: attention.Backen
 
 def attend_paged(rows: Queries, geometry: Geometry, decoder: Decoder) -> Attend:
     """Reads the pages in place with the TPU's kernel. Each row is one query over one path."""
-    from jax.experimental.pallas import tpu as pallas_tpu
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     count, width = rows.pages.shape
@@ -68,17 +67,12 @@ def attend_paged(rows: Queries, geometry: Geometry, decoder: Decoder) -> Attend:
         check_vma=False,
     )
     def kernel(queries: jax.Array, cache: jax.Array, lengths: jax.Array, pages: jax.Array):  # type: ignore[no-untyped-def]
-        run = functools.partial(
-            ragged_paged_attention,
+        return ragged_paged_attention(
             *(queries, cache, lengths, pages, jnp.arange(count + 1), jnp.array([count])),
             sm_scale=queries.shape[-1] ** -0.5,
             num_kv_pages_per_block=min(width, geometry.pages_for(1024)),
             num_queries_per_block=min(count, 8),
         )
-        with pallas_tpu.force_tpu_interpret_mode(
-            pallas_tpu.InterpretParams() if geometry.interpret else None
-        ):
-            return run()
 
     def attend(
         queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array

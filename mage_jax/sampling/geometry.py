@@ -28,7 +28,6 @@ class Geometry:
       least_rows: The smallest bucket of rows, and of a prefill call's queries.
       least_tokens: Queries and contexts come in multiples of this.
       paged_kernel: Whether decoding reads pages in place with the TPU's kernel.
-      interpret: Run that kernel in Pallas's interpreter, which works on a CPU.
     """
 
     page_size: int
@@ -40,7 +39,6 @@ class Geometry:
     least_rows: int
     least_tokens: int
     paged_kernel: bool = False
-    interpret: bool = False
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
