@@ -106,6 +106,7 @@ class Gcloud:
         self.failures = collections.Counter()
         self.preempt_at = None
         self.ssh_copies = 1
+        self.wipes = 0
         self.lock = threading.RLock()
 
         self.mailbox = root / "mailbox"
@@ -149,9 +150,14 @@ class Gcloud:
             if verb not in ("ssh", "scp"):
                 return 0, getattr(self, f"_{verb}")(kind, name, flags) or "", ""
             workers = self._reach(name, flags.get("--worker", "0"))
-        if verb == "ssh":
-            return self._ssh(workers, flags["--command"])
-        return self._scp(workers, positional[:-1], folder)
+            wipes = self.wipes
+        if verb == "scp":
+            return self._scp(workers, positional[:-1], folder)
+        answer = self._ssh(workers, flags["--command"])
+        with self.lock:
+            if self.wipes != wipes:  # A host that is gone does not report on its half-wiped disk.
+                raise Refusal("Connection closed by remote host.", 255)
+        return answer
 
     def _serve(self):
         with os.fdopen(os.open(self.mailbox / "requests", os.O_RDWR)) as requests:
@@ -181,6 +187,7 @@ class Gcloud:
         return self._resources(kind)[name]
 
     def _wipe(self, name):
+        self.wipes += 1
         kill_jobs(self.root / name)
         shutil.rmtree(self.root / name, ignore_errors=True)
 

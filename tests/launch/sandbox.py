@@ -118,8 +118,8 @@ class Cloud(Sandbox):
         for watcher in self.watchers:
             if watcher.poll() is None:
                 os.killpg(watcher.pid, signal.SIGKILL)
-            watcher.wait()
-            watcher.stdout.close()
+            if not watcher.stdout.closed:
+                print(watcher.communicate()[0])  # The test failed before it read this.
         self.gcloud.close()
         kill_jobs(self.root)
 

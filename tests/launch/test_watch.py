@@ -72,6 +72,29 @@ def test_the_log_shown_is_that_of_the_first_worker_to_fail(cloud):
     assert "failed on worker 1 with exit code 2" in finish(watcher, code=2)
 
 
+def test_a_failure_just_ahead_of_a_preemption_is_no_crash(cloud):
+    cloud.create("--spot")
+    cloud.stand_in("sleep", '[ "$1" = 0.1 ] || kill -STOP $PPID')  # One poll at a time.
+    watcher = cloud.watch()
+    assert os.WIFSTOPPED(os.waitpid(watcher.pid, os.WUNTRACED)[1])
+    cloud.end(1)
+    wait_until(lambda: cloud.has_ended(0) and cloud.has_ended(1))
+    watcher.send_signal(signal.SIGCONT)
+    assert os.WIFSTOPPED(os.waitpid(watcher.pid, os.WUNTRACED)[1])
+
+    cloud.gcloud.preempt("pod")
+    cloud.stand_in("sleep", "")
+    cloud.end(0)
+    watcher.send_signal(signal.SIGCONT)
+    assert "The job finished" in finish(watcher)
+
+
+def test_restarts_on_one_slice_are_limited(cloud):
+    cloud.tpu("create", "pod", "--type=v6e-8")
+    cloud.stand_in("trainer", "exit 143")
+    assert finish(cloud.watch(), code=1).count("Resuming") == 5
+
+
 def test_silence_from_the_cloud_is_not_a_preemption(cloud):
     watcher = watched(cloud)
     cloud.gcloud.failures.update(describe=2, ssh=2)
