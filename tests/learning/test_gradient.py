@@ -1,0 +1,121 @@
+"""Packed equals separate, micro-batched equals whole, and many devices equal one."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from mage_jax.learning import gradient, update
+from mage_jax.learning.gradient import Constants
+from mage_jax.learning.packing import RowShape
+from tests import toy
+from tests.learning import separate
+
+ADAPTED = toy.variables(toy.decoder(lora_rank=toy.LORA_RANK))
+START = {"params": ADAPTED["params"]}
+MOVED = jax.tree.map(lambda a, b: 0.9 * a + 0.1 * b, START, toy.variables(toy.decoder(), seed=1))
+SCORED = list(separate.scored_turns(MOVED, noise=0.7))
+jitted_gradient = jax.jit(gradient.gradient, static_argnums=0)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+def packed_gradient(objective, batch, arrays=MOVED):
+    decoder = objective.decoder
+    trained = toy.on_devices(decoder, arrays)[objective.collection]
+    constants = Constants(toy.on_devices(decoder, START)["params"], toy.WRITABLE)
+    batch = update.place_batch(batch, decoder.mesh)
+    return jitted_gradient(objective, trained, constants, batch, separate.ENTROPY_WEIGHT)
+
+
+def assert_same(ours, expected):
+    assert toy.relative_error(ours[0], expected[0]) < 1e-5
+    assert jax.tree.map(float, ours[1]) == pytest.approx(jax.tree.map(float, expected[1]), rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    return packed_gradient(separate.objective(), separate.packed(SCORED))
+
+
+def test_packed_equals_separate_sequences(on_one_device):
+    batch = separate.packed(SCORED)
+    assert batch.microbatches > 1 and len(batch.targets) == 2
+    assert 0 < on_one_device[1]["clip_fraction"] < 1
+    assert_same(on_one_device, separate.naive_gradient(SCORED, MOVED, START, "params"))
+
+
+def test_packed_equals_separate_sequences_under_lora_and_remat():
+    scored = list(separate.scored_turns(ADAPTED, noise=0.7))
+    objective = separate.objective(lora_rank=toy.LORA_RANK, remat=True)
+    ours = packed_gradient(objective, separate.packed(scored), ADAPTED)
+    assert_same(ours, separate.naive_gradient(scored, ADAPTED, START, "adapter"))
+
+
+@pytest.mark.slow
+def test_remat_leaves_the_full_gradient_alone(on_one_device):
+    ours = packed_gradient(separate.objective(remat=True), separate.packed(SCORED))
+    assert_same(ours, on_one_device)
+
+
+@pytest.mark.slow
+def test_one_long_row_gives_the_gradient_of_many_short_ones(on_one_device):
+    objective = dataclasses.replace(separate.objective(), chunk=96)
+    batch = separate.packed(SCORED, RowShape(1, 96, 96))
+    assert batch.microbatches == 1
+    assert_same(packed_gradient(objective, batch), on_one_device)
+
+
+def test_splitting_into_more_microbatches_keeps_the_gradient(on_one_device):
+    """Rows hold unequal numbers of targets, so a mean of means would differ."""
+    batch = separate.packed(SCORED)
+    used = 2 * batch.microbatches
+    order = np.full((8, 2), 15)  # The last row is all padding.
+    order[:used, 0] = range(used)
+    spread = jax.tree.map(lambda x: x.reshape(16, *x.shape[2:])[order] if x.ndim else used, batch)
+    assert_same(
+        packed_gradient(separate.objective(), jax.tree.map(np.array, spread)), on_one_device
+    )
+
+
+def test_what_the_padding_holds_changes_nothing(on_one_device):
+    batch, random = separate.packed(SCORED), np.random.default_rng(0)
+    padding = (batch.tokens == 0) & (batch.positions == 0)
+    assert padding[0].any()
+    tokens = np.int32(np.where(padding, random.integers(0, 64, padding.shape), batch.tokens))
+    targets = tuple(
+        dataclasses.replace(
+            each,
+            old_logprob=np.where(each.weight, each.old_logprob, -200),
+            advantage=np.where(each.weight, each.advantage, -5),
+        )
+        for each in batch.targets
+    )
+    littered = dataclasses.replace(batch, tokens=tokens, targets=targets)
+    assert_same(packed_gradient(separate.objective(), littered), on_one_device)
+
+
+@pytest.mark.parametrize(
+    "axes", [(2, 2, 2), slow((8, 1, 1)), slow((1, 8, 1)), slow((1, 1, 2)), slow((1, 1, 8))], ids=str
+)
+def test_a_mesh_gives_the_gradient_of_one_device(on_one_device, axes):
+    rows = dataclasses.replace(separate.ROWS, rows=axes[0] * axes[1])
+    ours = packed_gradient(separate.objective(mesh=toy.mesh(*axes)), separate.packed(SCORED, rows))
+    assert_same(ours, on_one_device)
+
+
+def test_no_array_holds_more_than_a_chunk_of_logits():
+    """The backward pass included. 1009 is the vocabulary, and the size of no other axis."""
+    objective = separate.objective(
+        architecture=dataclasses.replace(toy.ARCHITECTURE, vocabulary=1009)
+    )
+    params = update.state_layout(objective).trained
+    constants = Constants(params, np.ones(1009, bool))
+    program = jitted_gradient.lower(objective, params, constants, separate.packed(SCORED), 0.0)
+    shapes = [
+        each.split("x") for each in set(re.findall(r"tensor<([\dx]+)x\w+>", program.as_text()))
+    ]
+    beside = {np.prod(np.int64(shape)) // 1009 for shape in shapes if "1009" in shape}
+    assert beside == {1, separate.ROWS.rows * separate.ROWS.chunk, toy.ARCHITECTURE.width}

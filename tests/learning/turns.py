@@ -1,0 +1,18 @@
+"""Meta-episodes written as their rewards."""
+
+import dataclasses
+
+from mage_jax.rollout.records import Contestant, Matchup, MetaEpisode
+from tests import toy
+
+
+def step(episode, reward=0.0, **fields):
+    return dataclasses.replace(toy.turn((2,), (3,)), episode=episode, reward=reward, **fields)
+
+
+def reflection(episode, **fields):
+    return step(episode, kind="reflect", **fields)
+
+
+def meta_episode(*turns, group=0, opponent="anyone"):
+    return MetaEpisode(Matchup(group, Contestant(opponent, True), 0, (), 0, 0), turns, (), ())

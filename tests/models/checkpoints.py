@@ -1,0 +1,31 @@
+"""Runs a Hugging Face folder through our decoder."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mage_jax.models import attention, hub, safetensors_io, weights
+from tests import toy
+
+
+def load(folder, dtype=jnp.float32, **fields):
+    decoder = toy.decoder(hub.read_architecture(folder), **fields)
+    return decoder, safetensors_io.load_params(folder, weights.layout(decoder, "params", dtype))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(decoder, params, tokens):
+    causal = jnp.tri(tokens.shape[1], dtype=bool)[None]
+
+    def attend(queries, keys, values, *_):
+        return attention.plain(queries, keys, values, causal), None
+
+    variables = {"params": params}
+    hidden, _ = decoder.apply(variables, tokens, jnp.arange(tokens.shape[1])[None], attend)
+    return hidden @ decoder.head(variables).T
+
+
+def logits_of(folder, tokens):
+    return np.asarray(_logits(*load(folder), np.array([tokens])))[0]

@@ -1,0 +1,181 @@
+"""Small random models that transformers wrote, loaded into our decoder."""
+
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from mage_jax.errors import UserError
+from mage_jax.models import architecture, hub, safetensors_io, weights
+from tests import toy
+from tests.models.checkpoints import load, logits_of
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+TOKENS = toy.words(0, 520)  # Long enough for a wrong rotary frequency to show.
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+FAMILIES = {
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
+    "qwen2": {"tie_word_embeddings": False},
+    "llama": {"tie_word_embeddings": False, "rope_parameters": LLAMA3 | {"rope_theta": 5e3}},
+}
+
+
+def random_model(family):
+    fields = {"rope_parameters": {"rope_type": "default", "rope_theta": 2e4}} | FAMILIES[family]
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=1024,
+        rms_norm_eps=1e-3,
+        **fields,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.data.normal_(mean=float("norm" in name), std=0.2)
+    return model
+
+
+def assert_same_logits(folder, model):
+    with torch.no_grad():
+        expected = model(torch.tensor([TOKENS])).logits[0].numpy()
+    np.testing.assert_allclose(logits_of(folder, TOKENS), expected, rtol=0, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    models = {name: (tmp_path_factory.mktemp(name), random_model(name)) for name in FAMILIES}
+    for folder, model in models.values():
+        model.save_pretrained(folder)
+    return models
+
+
+@pytest.fixture
+def saved(originals, tmp_path):
+    """For a family, a folder that the test may edit, and the model in it."""
+
+    def copy(family):
+        folder, model = originals[family]
+        return shutil.copytree(folder, tmp_path / family), model
+
+    return copy
+
+
+def edit_tensors(folder, edit):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    edit(tensors)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers(saved, family):
+    assert_same_logits(*saved(family))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+@pytest.mark.parametrize("spelling", ["old", "new"])
+def test_rope_settings_are_read_in_either_spelling(saved, family, spelling):
+    folder, model = saved(family)
+    config = hub.read_json(folder / "config.json")
+    rope = config["rope_parameters"]
+    config = {key: value for key, value in config.items() if not key.startswith("rope_")}
+    if spelling == "old":
+        config["rope_theta"] = rope["rope_theta"]
+        config["rope_scaling"] = LLAMA3 if family == "llama" else None
+    else:
+        config["rope_parameters"] = rope
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_same_logits(folder, model)
+
+
+def test_weights_split_over_several_files_load(tmp_path):
+    model = random_model("qwen2")
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_same_logits(tmp_path, model)
+
+
+def test_bfloat16_files_load_exactly(tmp_path):
+    random_model("qwen3").bfloat16().save_pretrained(tmp_path)
+    exact = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert_same_logits(tmp_path, exact)
+    narrow, wide = load(tmp_path, jnp.bfloat16)[1], load(tmp_path)[1]
+    assert toy.flat(narrow).dtype == jnp.bfloat16
+    np.testing.assert_array_equal(toy.flat(narrow).astype(np.float32), toy.flat(wide))
+
+
+def test_a_tied_head_may_be_stored_again(saved):
+    folder, model = saved("qwen3")
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]}))
+    assert_same_logits(folder, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "shape", "message"),
+    [
+        ("qwen2", "lm_head.weight", None, "lacks tensors: lm_head.weight"),
+        ("qwen2", "model.layers.1.self_attn.k_proj.bias", None, "lacks tensors: .*k_proj.bias"),
+        ("llama", "model.layers.0.self_attn.q_proj.bias", (32,), "unexpected .*q_proj.bias"),
+        ("llama", "model.layers.0.mlp.up_proj.weight", (32, 48), r"implies \(48, 32\)"),
+        ("qwen3", "lm_head.weight", (64, 32), "stores a different lm_head"),
+    ],
+)
+def test_missing_extra_and_misshapen_tensors_are_refused(saved, family, name, shape, message):
+    folder, _ = saved(family)
+    edit_tensors(folder, lambda t: t.update({name: np.ones(shape, "f")}) if shape else t.pop(name))
+    with pytest.raises(UserError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize("contents", [b"", b"not weights at all", None])
+def test_an_unreadable_weights_file_is_refused(saved, contents):
+    file = saved("qwen3")[0] / "model.safetensors"
+    file.unlink() if contents is None else file.write_bytes(contents)
+    with pytest.raises(UserError, match="Cannot read the weights"):
+        load(file.parent)
+
+
+def test_an_index_that_lists_no_files_is_refused(saved):
+    folder, _ = saved("qwen3")
+    (folder / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(UserError, match="lacks tensors"):
+        load(folder)
+
+
+def test_each_device_of_a_mesh_gets_its_own_slice(saved):
+    folder, _ = saved("qwen2")
+    decoder, params = load(folder, mesh=toy.mesh(2, 2, 2))
+    np.testing.assert_array_equal(toy.flat(params), toy.flat(load(folder)[1]))
+    assert weights.shardings(params) == weights.shardings(weights.layout(decoder, "params"))
+    up = params["layers"]["up_proj"]["weight"]
+    assert {shard.data.shape for shard in up.addressable_shards} == {(2, 16, 24)}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_reads_back_what_we_write(saved, tmp_path, family):
+    folder, _ = saved(family)
+    decoder, params = load(folder)
+    tensors = dict(safetensors_io.to_tensors(params))
+    original = safetensors.numpy.load_file(folder / "model.safetensors")
+    jax.tree.map(np.testing.assert_array_equal, tensors, original)
+
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(architecture.to_config(decoder.architecture)))
+    assert_same_logits(folder, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))

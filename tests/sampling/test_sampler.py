@@ -1,0 +1,215 @@
+"""The sampler against a naive model that has no cache, no batch and no padding."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from mage_jax import seeds
+from mage_jax.sampling.batches import Span, decode_batch
+from mage_jax.sampling.drawing import Drawing
+from mage_jax.sampling.sampler import Sampler
+from tests import toy
+
+AGENT, SNAPSHOT = (toy.variables(toy.decoder(), seed) for seed in (0, 1))
+RULES = toy.words(0, 21)
+CHOICES = ((7, 8, 0), (7, 9, 10, 11, 0), (7, 9, 10, 12, 0), (13, 0))
+
+
+def mixed_requests():
+    """Prompts that repeat, extend and leave each other, for free text and for choices."""
+    prompts = [RULES, RULES, RULES[:8], RULES + toy.words(1, 9), RULES[:13] + toy.words(2, 7), (5,)]
+    free = [toy.request(prompt, 1 + 2 * seed, seed) for seed, prompt in enumerate(prompts)]
+    return free + [toy.request(prompt, 8, seed, CHOICES) for seed, prompt in enumerate(prompts)]
+
+
+def assert_uncached(requests, responses, arrays=AGENT, temperature=1.0, shape=toy.ARCHITECTURE):
+    """Each token is the one that its seed picks from the naive distribution, and scored so."""
+    for request, response in zip(requests, responses, strict=True):
+        tokens, places = response.tokens, np.arange(len(response.tokens))
+        logprobs = toy.naive_distributions(arrays, request, tokens, temperature, shape)
+        np.testing.assert_allclose(response.logprobs, logprobs[places, tokens], rtol=0, atol=1e-4)
+        up_to = np.exp(logprobs).cumsum(axis=1)[places, tokens]
+        beyond = up_to - [seeds.uniform(request.seed, at) for at in places]
+        assert np.all((beyond > -1e-4) & (beyond < np.exp(response.logprobs) + 1e-4))
+        assert tokens in request.choices if request.choices else len(tokens) <= request.limit
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_cached_equals_uncached(page_size):
+    requests = mixed_requests()
+    responses = toy.sample(toy.engine(page_size=page_size), AGENT, requests, temperature=0.6)
+    assert_uncached(requests, responses, temperature=0.6)
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_prompt_longer_than_a_prefill_call_is_computed_in_chunks(page_size):
+    prompts = [RULES + toy.words(seed, length) for seed, length in [(1, 11), (2, 12), (3, 70)]]
+    requests = [toy.request(prompt, 1, seed) for seed, prompt in enumerate(prompts)]
+    assert_uncached(requests, toy.sample(toy.engine(page_size=page_size), AGENT, requests))
+
+
+@pytest.mark.parametrize(("page_size", "computed"), [(1, [21 + 8 * 2, 3]), (4, [20 + 8 * 3, 6])])
+def test_a_prefix_is_computed_once_across_a_group_and_across_turns(page_size, computed):
+    sampler = Sampler(toy.engine(page_size=page_size), toy.WRITABLE)
+    first = [toy.request((*RULES, 2 + member, 5), 2, member) for member in range(8)]
+    second = [toy.request((*first[3].prompt, 6, 7, 8), 2)]
+    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
+        assert_uncached(first, sampler.complete(first))
+        before = sampler.usage.prefilled
+        assert_uncached(second, sampler.complete(second))
+    assert [before, sampler.usage.prefilled - before] == computed
+
+
+@pytest.mark.parametrize("page_size", [pytest.param(1, marks=pytest.mark.slow), 4])
+def test_rows_that_decode_over_one_copy_of_a_prompt_do_not_see_each_other(page_size):
+    engine, prompt = toy.engine(page_size=page_size), toy.words(4, 130)
+    shared = list(range(1, 128 // page_size + 1))
+    spans = [Span(prompt, 128, [*shared, 200 + row]) for row in range(7)]
+    assert decode_batch(spans, engine.geometry).tokens.shape == (1, 8)
+
+    requests = [toy.request(prompt + toy.words(seed, seed % 3), 5, seed) for seed in range(7)]
+    assert_uncached(requests, toy.sample(engine, AGENT, requests))
+
+
+def test_requests_wait_for_a_small_cache_and_get_the_same_answers():
+    requests = mixed_requests() * 2
+    requests[6:6] = [toy.request(toy.words(seed, 30), 9, seed) for seed in (7, 8)]
+    sampler = Sampler(toy.engine(page_size=4, pages=13), toy.WRITABLE)
+    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
+        assert_uncached(requests, sampler.complete(requests))
+    assert sampler.usage.offered_slots > 0
+
+
+def test_requests_that_arrive_in_mid_decoding_get_the_uncached_answers():
+    """Each prompt leaves an earlier one at a random place, while its pages come and go."""
+    random, requests, responses = np.random.default_rng(0), [toy.request(RULES)], {}
+    for seed in range(1, 90):
+        prompt = requests[random.integers(seed)].prompt[: random.integers(1, 28)]
+        prompt += toy.words(seed, random.integers(9))
+        choices = CHOICES if seed % 3 == 0 else ()
+        requests.append(toy.request(prompt, int(random.integers(1, 12)), seed, choices))
+    sampler = Sampler(toy.engine(page_size=4, pages=13), toy.WRITABLE)
+    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
+        for first in range(0, 600, 2):
+            responses |= sampler.round(dict(list(enumerate(requests))[first : first + 2]))
+    assert_uncached(requests, [responses[key] for key in range(len(requests))])
+
+
+def test_each_policy_has_its_own_cache_and_none_outlives_its_weights():
+    sampler = Sampler(toy.engine(), toy.WRITABLE)
+    ours, theirs = ([toy.request(RULES, policy=name)] for name in ("agent", "snapshot"))
+    for agent, snapshot in [(AGENT, SNAPSHOT), (SNAPSHOT, AGENT)]:
+        with sampler.serving({"agent": agent, "snapshot": snapshot}, Drawing(1.0)):
+            responses = sampler.complete(ours + theirs)
+        assert_uncached(ours, responses[:1], agent)
+        assert_uncached(theirs, responses[1:], snapshot)
+
+
+def test_each_stop_token_ends_a_response_and_is_kept():
+    requests = [toy.request((5,), 8, seed) for seed in range(64)]
+    sampler = Sampler(toy.engine(), np.arange(64) < 8)
+    with sampler.serving({"agent": AGENT}, Drawing(100.0)):
+        responses = [response.tokens for response in sampler.complete(requests)]
+    assert {tokens[-1] for tokens in responses if len(tokens) < 8} == {0, 1}
+    assert {len(tokens) for tokens in responses} >= {1, 2, 8}
+    assert not {token for tokens in responses for token in tokens[:-1]} & {0, 1}
+
+
+def test_ids_beyond_the_tokenizer_are_never_written():
+    requests = [toy.request(RULES, 8, seed) for seed in range(96)]
+    responses = toy.sample(toy.engine(), AGENT, requests, temperature=100.0)
+    assert max(token for response in responses for token in response.tokens) == 59
+
+
+def test_greedy_decoding_follows_the_likeliest_tokens():
+    requests = mixed_requests()
+    responses = toy.sample(toy.engine(), AGENT, requests, temperature=0.0)
+    for request, response in zip(requests, responses, strict=True):
+        best = toy.naive_distributions(AGENT, request, response.tokens).argmax(axis=1)
+        assert response.tokens == tuple(best)
+
+
+def test_dictated_choices_are_scored_and_their_chances_add_up_to_one():
+    request = toy.request(RULES, choices=CHOICES)
+    requests = [dataclasses.replace(request, dictated=choice) for choice in CHOICES]
+    responses = toy.sample(toy.engine(), AGENT, requests, temperature=0.6)
+    assert tuple(response.tokens for response in responses) == CHOICES
+    for response in responses:
+        expected = toy.naive_logprobs(AGENT, request, response.tokens, 0.6)
+        np.testing.assert_allclose(response.logprobs, expected, rtol=0, atol=1e-4)
+    assert sum(np.exp(sum(response.logprobs)) for response in responses) == pytest.approx(1, 1e-5)
+
+
+def test_a_lone_choice_needs_no_model():
+    (response,) = toy.sample(toy.engine(), None, [toy.request(RULES, choices=((7, 8, 0),))])
+    assert (response.tokens, response.logprobs) == ((7, 8, 0), (0.0, 0.0, 0.0))
+
+
+def test_finished_rows_are_refilled_while_requests_wait():
+    """With the default round of 16 tokens, and responses of 20 to 200 tokens."""
+    limits = np.random.default_rng(0).permutation(np.linspace(20, 200, 32, dtype=int)).tolist()
+    requests = [toy.request((5,), limit, seed) for seed, limit in enumerate(limits)]
+    engine = toy.engine(page_size=16, round_tokens=16, least_tokens=256)
+    sampler = Sampler(engine, toy.WRITABLE & (np.arange(64) > 1))
+    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
+        assert [len(response.tokens) for response in sampler.complete(requests)] == limits
+    assert sampler.usage.decoded == sum(limits) - len(limits)
+    assert sampler.usage.used_slots > sum(limits) / 2
+    assert sampler.usage.used_slots >= 0.8 * sampler.usage.offered_slots
+
+
+def test_growing_prompts_and_new_policies_compile_a_bounded_number_of_programs():
+    sampler = Sampler(toy.engine(), toy.WRITABLE)
+
+    def play(step):
+        policies = {f"snapshot_{n}": toy.variables(toy.decoder(), n) for n in range(1 + step // 10)}
+        prompt = toy.words(step, 20 + step)
+        requests = [toy.request(prompt, 3, policy=name) for name in policies for _ in range(3)]
+        with sampler.serving(policies, Drawing(1.0 + step)):
+            sampler.complete(requests)
+
+    play(0)
+    with toy.compilations() as compiled:
+        for step in range(1, 30):
+            play(step)
+    assert len(compiled) <= 2
+    with toy.compilations() as compiled:
+        play(30)  # The first step with a fourth policy.
+    assert not compiled
+
+
+@pytest.mark.parametrize("tensor", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_tensor_mesh_samples_like_one_device(tensor):
+    """Two KV heads split over two devices, but not over four."""
+    decoder, requests = toy.decoder(mesh=toy.mesh(tensor=tensor)), mixed_requests()
+    responses = toy.sample(toy.engine(decoder), toy.on_devices(decoder, AGENT), requests)
+    assert_uncached(requests, responses)
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Runs the kernel on a CPU.
+
+    Pallas's interpreter cannot reshape a buffer in place, so each block of pages is loaded first.
+    """
+    from jax.experimental.pallas import tpu
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
+
+    wait = kernel.MultiPageAsyncCopyDescriptor.wait
+    monkeypatch.setattr(kernel.MultiPageAsyncCopyDescriptor, "wait", lambda copy: wait(copy)[...])
+    with tpu.force_tpu_interpret_mode():
+        yield
+
+
+@pytest.mark.parametrize(("tensor", "rows"), [(1, 4), pytest.param(2, 12, marks=pytest.mark.slow)])
+def test_the_paged_tpu_kernel_equals_uncached(interpreter, tensor, rows):
+    # The interpreter's masked store needs at least as many heads in a group as queries in a block.
+    shape = dataclasses.replace(toy.ARCHITECTURE, heads=16, head_size=128)
+    decoder = toy.decoder(shape, mesh=toy.mesh(tensor=tensor))
+    engine = toy.engine(decoder, page_size=8, rows=rows, sequence_tokens=32, paged_kernel=True)
+    arrays = toy.variables(decoder)
+    requests = [toy.request(RULES[: 1 + 7 * row % 20], 4, row) for row in range(rows - 1)]
+    responses = toy.sample(engine, toy.on_devices(decoder, arrays), requests)
+    assert max(len(response.tokens) for response in responses) == 4
+    assert_uncached(requests, responses, arrays, shape=shape)

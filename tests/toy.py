@@ -1,0 +1,185 @@
+"""A toy model, and a naive forward pass over one sequence that shares no code with the decoder."""
+
+import contextlib
+import dataclasses
+
+import jax
+import numpy as np
+
+from mage_jax.models import sharding, weights
+from mage_jax.models.architecture import Architecture
+from mage_jax.models.decoder import Decoder
+from mage_jax.rollout.records import Request, Response, Turn
+from mage_jax.runs.placement import place
+from mage_jax.sampling.drawing import Drawing
+from mage_jax.sampling.geometry import Geometry
+from mage_jax.sampling.programs import Engine
+from mage_jax.sampling.sampler import Sampler
+from mage_jax.settings import Settings
+
+ARCHITECTURE = Architecture(
+    family="qwen3",
+    vocabulary=64,
+    layers=2,
+    width=32,
+    mlp_width=48,
+    heads=4,
+    kv_heads=2,
+    head_size=8,
+    max_positions=1024,
+    rope_theta=100.0,
+)
+WRITABLE = np.arange(64) < 60  # The output matrix has more rows than the tokenizer has tokens.
+STOP_TOKENS = (0, 1)
+LORA_RANK, LORA_ALPHA = 2, 3.0
+
+
+def mesh(data=1, fsdp=1, tensor=1):
+    return sharding.make_mesh(jax.devices()[: data * fsdp * tensor], data, fsdp, tensor)
+
+
+def decoder(architecture=ARCHITECTURE, **fields):
+    return Decoder(architecture, **{"mesh": mesh(), "lora_alpha": LORA_ALPHA} | fields)
+
+
+def engine(model=None, **changes):
+    """Buckets so coarse that most tests share one program for prefill and one for decoding."""
+    sizes = {"page_size": 1, "pages": 512, "rows": 8, "sequence_tokens": 256, "round_tokens": 4}
+    buckets = {"prefill_tokens": 32, "least_rows": 8, "least_tokens": 64}
+    return Engine(model or decoder(), Geometry(**sizes | buckets | changes), "auto", STOP_TOKENS)
+
+
+def sample(programs, arrays, requests, temperature=1.0):
+    sampler = Sampler(programs, WRITABLE)
+    with sampler.serving({"agent": arrays}, Drawing(temperature)):
+        return sampler.complete(requests)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Lists the programs that the block compiles, or fetches from the persistent cache."""
+    names = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        jax.jit(lambda: 0).lower()
+        assert names.pop(), "JAX no longer reports this event."
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def placement(devices=1, **sections):
+    """The toy's placement under the default settings, with some fields of `sections` changed."""
+    defaults = Settings()
+    changed = {
+        name: dataclasses.replace(getattr(defaults, name), **fields)
+        for name, fields in sections.items()
+    }
+    chosen = jax.devices()[:devices]
+    return place(Settings(**changed), ARCHITECTURE, STOP_TOKENS, chosen, chosen)
+
+
+def variables(model, seed=0):
+    """NumPy weights in which nothing is trivial: no norm is 1, and no bias or adapter is 0."""
+    random = np.random.default_rng(seed)
+
+    def draw(path, spec):
+        is_norm = "norm" in jax.tree_util.keystr(path)
+        return np.float32(is_norm + 0.2 * random.standard_normal(spec.shape))
+
+    names = ["params", "adapter"] if model.lora_rank else ["params"]
+    return {name: jax.tree.map_with_path(draw, weights.layout(model, name)) for name in names}
+
+
+def on_devices(model, arrays):
+    where = {name: weights.shardings(weights.layout(model, name)) for name in arrays}
+    return jax.device_put(arrays, where)
+
+
+def naive_logits(arrays, tokens, shape=ARCHITECTURE, xp=np):
+    """Logits [T, V] of a Qwen3 with tied embeddings. `xp` is `numpy` or `jax.numpy`."""
+    params, length, half = arrays["params"], len(tokens), shape.head_size // 2
+    angles = np.float32(np.arange(length)[:, None] / shape.rope_theta ** (np.arange(half) / half))
+    cos, sin = np.cos(angles), np.sin(angles)
+
+    def norm(x, weight):
+        return x / xp.sqrt((x**2).mean(-1, keepdims=True) + shape.norm_epsilon) * weight
+
+    def turn(x):
+        left, right = x[..., :half], x[..., half:]
+        return xp.concatenate([left * cos - right * sin, left * sin + right * cos], -1)
+
+    def weight(name, layer):
+        matrix = params["layers"][name]["weight"][layer]
+        if lora := arrays.get("adapter", {"layers": {}})["layers"].get(name):
+            return matrix + LORA_ALPHA / LORA_RANK * lora["a"][layer] @ lora["b"][layer]
+        return matrix
+
+    def heads(x, name, layer):
+        split = (x @ weight(name, layer)).reshape(length, -1, shape.head_size).swapaxes(0, 1)
+        return xp.repeat(split, shape.heads // len(split), axis=0)
+
+    x = params["embed_tokens"][xp.asarray(tokens)]
+    for layer in range(shape.layers):
+        normed = norm(x, weight("input_layernorm", layer))
+        queries = turn(norm(heads(normed, "q_proj", layer), weight("q_norm", layer)))
+        keys = turn(norm(heads(normed, "k_proj", layer), weight("k_norm", layer)))
+        odds = xp.exp(queries @ keys.swapaxes(1, 2) / shape.head_size**0.5)
+        odds = odds * np.tri(length, dtype=np.float32)
+        mixed = odds / odds.sum(-1, keepdims=True) @ heads(normed, "v_proj", layer)
+        x = x + mixed.swapaxes(0, 1).reshape(length, -1) @ weight("o_proj", layer)
+        normed = norm(x, weight("post_attention_layernorm", layer))
+        gate, up = normed @ weight("gate_proj", layer), normed @ weight("up_proj", layer)
+        x = x + (gate / (1 + xp.exp(-gate)) * up) @ weight("down_proj", layer)
+    return norm(x, params["norm"]["weight"]) @ params["embed_tokens"].T
+
+
+def permitted(request, tokens):
+    """For each token of a response, which tokens [V] could have stood there."""
+    if not request.choices:
+        return np.tile(WRITABLE, (len(tokens), 1))
+    mask = np.zeros((len(tokens), len(WRITABLE)), bool)
+    for choice in request.choices:
+        for at, token in enumerate(choice[: len(tokens)]):
+            mask[at, token] |= choice[:at] == tokens[:at]
+    return mask
+
+
+def naive_distributions(arrays, request, tokens, temperature=1.0, shape=ARCHITECTURE):
+    """The log-probabilities [len(tokens), V] from which each token of a response is drawn."""
+    logits = naive_logits(arrays, request.prompt + tokens[:-1], shape)[len(request.prompt) - 1 :]
+    logits = np.where(permitted(request, tokens), logits / temperature, -np.inf)
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+
+
+def naive_logprobs(arrays, request, tokens, temperature=1.0, shape=ARCHITECTURE):
+    distributions = naive_distributions(arrays, request, tokens, temperature, shape)
+    return distributions[np.arange(len(tokens)), tokens]
+
+
+def words(seed, length):
+    """Random tokens, none of which is a stop token."""
+    return tuple(np.random.default_rng(seed).integers(2, 60, length).tolist())
+
+
+def request(prompt, limit=8, seed=0, choices=(), policy="agent"):
+    return Request(tuple(prompt), policy, seed, limit, choices)
+
+
+def turn(prompt, tokens, choices=(), logprobs=None):
+    logprobs = (-1.0,) * len(tokens) if logprobs is None else logprobs
+    response = Response(tuple(tokens), tuple(logprobs))
+    return Turn(1, "play", "start", request(prompt, choices=choices), response)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(jax.device_get(tree))])
+
+
+def relative_error(tree, expected):
+    return np.linalg.norm(flat(tree) - flat(expected)) / np.linalg.norm(flat(expected))
