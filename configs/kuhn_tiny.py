@@ -14,6 +14,7 @@ from mage_jax.games import kuhn
 def get_config() -> ConfigDict:
     config = default_config()
     config.steps = 300
+    config.model.tiny.heads = 2
     config.game.name = "kuhn"
     config.population.opponents = kuhn.PAPER_POOL
 
@@ -33,6 +34,7 @@ def get_config() -> ConfigDict:
     config.learner.row_tokens = 128
     config.learner.rows_per_device = 4
     config.sampler.rows = 256
+    config.sampler.prefill_tokens = 128
     config.sampler.round_tokens = 2
 
     config.eval.opponents = ("equilibrium",)

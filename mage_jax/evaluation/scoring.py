@@ -40,13 +40,13 @@ def score(
             return settings.eval.temperature == 0
         return player == NOBODY or load_opponent(game, player.name).deterministic
 
+    # The memory control of enumerated trials needs enumerated memories to be exact.
+    enumerable = all(map(deterministic, [agent, *pool]))
     opponents = list(dict.fromkeys([*pool, *held_out]))
     trials = [
         trial
         for each in opponents
-        for trial in make_trials(
-            settings, game, agent, each, deterministic(agent) and deterministic(each)
-        )
+        for trial in make_trials(settings, game, agent, each, enumerable and deterministic(each))
     ]
     played = play([trial.matchup for trial in trials])
     rollout, episodes = settings.rollout, len(trials[0].matchup.starts)

@@ -45,6 +45,11 @@ def make_trials(
         starts = [deals * (episodes // draws) for deals in sequences]
     else:
         starts = [episode_starts(seeds.derive("task", n), episodes, rollout) for n in range(tasks)]
+        if not game.deals:  # Consecutive seeds go through a list of tasks without repeating one.
+            starts = [
+                (n, *each[1:]) if rollout.redeal else (n,) * episodes
+                for n, each in enumerate(starts)
+            ]
     trials = []
     for (task, deals), seat in itertools.product(enumerate(starts), range(game.seats)):
         seed = seeds.derive("evaluation", task, opponent.name, seat)

@@ -66,7 +66,7 @@ class Kuhn(SpielGame):
             return None
         return kuhn_yardsticks.yardsticks(tables, [weight for _, weight in pool], episodes, redeal)
 
-    def exploitability(self, policy: spiel_solvers.Policy) -> float:
+    def exploitability(self, policy: spiel_solvers.Policy) -> float | None:
         return spiel_solvers.exploitability(self, policy)
 
 

@@ -45,6 +45,10 @@ class Table(SpielOpponent):
         bets = self._bets[state.information_state_string()]
         return int(bets if bets in (0, 1) else rng.random() < bets)
 
+    def odds(self, state: pyspiel.State) -> list[float]:
+        bets = self._bets[state.information_state_string()]
+        return [1 - bets, bets]
+
 
 def named(name: str) -> Table:
     """The opponent called `name`."""

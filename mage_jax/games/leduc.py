@@ -60,7 +60,7 @@ class Leduc(SpielGame):
         known = [*_SCRIPTS, "equilibrium", "random", "thresholds:3/2/4/3/0.1"]
         raise unknown("Leduc poker opponent", name, known)
 
-    def exploitability(self, policy: spiel_solvers.Policy) -> float:
+    def exploitability(self, policy: spiel_solvers.Policy) -> float | None:
         return spiel_solvers.exploitability(self, policy)
 
 
@@ -111,10 +111,20 @@ class Thresholds(SpielOpponent):
         )
 
     def choose(self, state: pyspiel.State, rng: random.Random) -> int:
+        return self._play(state, bluffing=bool(self.bluff) and rng.random() < self.bluff)
+
+    def odds(self, state: pyspiel.State) -> list[float]:
+        honest, bluffed = self._play(state, bluffing=False), self._play(state, bluffing=True)
+        return [
+            (1 - self.bluff) * (action == honest) + self.bluff * (action == bluffed)
+            for action in state.legal_actions()
+        ]
+
+    def _play(self, state: pyspiel.State, bluffing: bool) -> int:
         card, round_index = state.private_card(state.current_player()), state.round() - 1
         strength = _PAIR if card == state.public_card() else card + 1
         legal = state.legal_actions()
-        if strength >= self.raises[round_index] or (self.bluff and rng.random() < self.bluff):
+        if bluffing or strength >= self.raises[round_index]:
             return _RAISE if _RAISE in legal else _CALL
         return _FOLD if _FOLD in legal and strength < self.calls[round_index] else _CALL
 
@@ -125,6 +135,10 @@ class Equilibrium(SpielOpponent):
     def choose(self, state: pyspiel.State, rng: random.Random) -> int:
         probabilities = equilibrium_policy()[state.information_state_string()]
         return rng.choices(list(probabilities), list(probabilities.values()))[0]
+
+    def odds(self, state: pyspiel.State) -> list[float]:
+        probabilities = equilibrium_policy()[state.information_state_string()]
+        return [probabilities[action] for action in state.legal_actions()]
 
 
 @functools.cache

@@ -56,8 +56,8 @@ def load_opponent(game: Game, name: str) -> Opponent:
     """`random`, one of the game's own, or the class at `package.module:Class` or `file.py:Class`."""
     if name == "random":
         return RandomOpponent()
-    attribute = name.rpartition(":")[2]
-    if ":" in name and attribute.isidentifier():
+    _, colon, attribute = name.rpartition(":")
+    if colon and attribute.isidentifier() and attribute[0].isupper():
         return _import_class(name, Opponent)()
     return game.opponent(name)
 
@@ -72,7 +72,7 @@ def _import_class(path: str, base: type) -> Any:
     if not (inspect.isclass(found) and issubclass(found, base)):
         raise UserError(f"'{source}' has no subclass of mage_jax.{base.__name__} '{attribute}'.")
     if inspect.isabstract(found):
-        missing = ", ".join(sorted(found.__abstractmethods__))
+        missing = ", ".join(sorted(vars(found)["__abstractmethods__"]))
         raise UserError(f"'{path}' must define: {missing}.")
     return found
 

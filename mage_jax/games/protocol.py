@@ -129,13 +129,13 @@ class Game(abc.ABC):
         return None
 
     def exploitability(
-        self, policy: Callable[[Sequence[View]], Sequence[Sequence[float]]]
+        self, policy: Opponent | Callable[[Sequence[View]], Sequence[Sequence[float]]]
     ) -> float | None:
         """What a best response wins in one episode, averaged over seats, or None if out of reach.
 
         Args:
-          policy: Called once with every view in which a seat can move. Returns the probability
-            of each view's actions.
+          policy: A script, or a function that is called once with every view in which a seat can
+            move, and returns the probability of each view's actions.
         """
         return None
 

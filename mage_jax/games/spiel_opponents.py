@@ -18,6 +18,10 @@ class SpielOpponent(Opponent):
     def choose(self, state: pyspiel.State, rng: random.Random) -> int:
         """A legal action for the seat to move."""
 
+    def odds(self, state: pyspiel.State) -> list[float] | None:
+        """The probability of each legal action, or None if it can only be sampled."""
+        return None
+
     def act(self, episode: Episode, rng: random.Random) -> str:
         assert isinstance(episode, SpielEpisode)
         return episode.game.spell(episode.state, self.choose(episode.state, rng))

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 
 import pyspiel
 
-from mage_jax.games.protocol import View
+from mage_jax.games.loading import RandomOpponent
+from mage_jax.games.protocol import Opponent, View
 from mage_jax.games.spiel_base import SpielGame
+from mage_jax.games.spiel_opponents import SpielOpponent
 
-Policy = Callable[[Sequence[View]], Sequence[Sequence[float]]]
+Policy = Opponent | Callable[[Sequence[View]], Sequence[Sequence[float]]]
 
 
 def average_policy(
@@ -20,17 +22,32 @@ def average_policy(
     return {information: dict(actions) for information, actions in table.items()}
 
 
-def exploitability(game: SpielGame, policy: Policy) -> float:
+def exploitability(game: SpielGame, policy: Policy) -> float | None:
     """The mean over seats of a best response's score against `policy`: half of NashConv."""
     decisions = _decisions(game.spiel)
-    views = [game.view(state, state.current_player()) for state in decisions.values()]
     table = {}
-    for (information, state), weights in zip(decisions.items(), policy(views), strict=True):
+    for (information, state), weights in zip(
+        decisions.items(), _odds(game, policy, list(decisions.values())), strict=True
+    ):
+        if weights is None:
+            return None
         # A model's float32 probabilities miss a sum of 1 by more than OpenSpiel allows.
         total = sum(map(float, weights))
         probabilities = [float(weight) / total for weight in weights]
         table[information] = list(zip(state.legal_actions(), probabilities, strict=True))
     return pyspiel.exploitability(game.spiel, table)
+
+
+def _odds(
+    game: SpielGame, policy: Policy, states: Sequence[pyspiel.State]
+) -> Sequence[Sequence[float] | None]:
+    if isinstance(policy, SpielOpponent):
+        return [policy.odds(state) for state in states]
+    if isinstance(policy, RandomOpponent):
+        return [[1.0] * len(state.legal_actions()) for state in states]
+    if isinstance(policy, Opponent):
+        return [None] * len(states)
+    return policy([game.view(state, state.current_player()) for state in states])
 
 
 def _decisions(spiel: pyspiel.Game) -> dict[str, pyspiel.State]:

@@ -30,7 +30,8 @@ class _HostProcess:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a game prints must not end up in our JSON.
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                # A game that iterates over a set must play the same after a resume.
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},
             )
         self._connection = Connection(ours.detach())
         self.send(setup)

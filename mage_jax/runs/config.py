@@ -4,8 +4,8 @@ import ast
 import copy
 import dataclasses
 import difflib
-import math
 import operator
+import os
 import runpy
 import traceback
 from collections.abc import Iterator, Mapping
@@ -50,6 +50,9 @@ def to_config(settings: Settings) -> ConfigDict:
 def get_config(name: str) -> ConfigDict:
     """The config of a preset or a Python file, either with an optional `:argument`."""
     source, colon, argument = name.partition(":")
+    if os.sep in source and not source.endswith(".py"):  # The colon may be in a folder's name.
+        stem, colon, argument = name.partition(".py:")
+        source = f"{stem}.py" if colon else name
     path = Path(source).expanduser() if source.endswith(".py") else _preset_path(source)
     if not path.is_file():
         raise UserError(f"There is no config file at '{source}'.")
@@ -126,7 +129,7 @@ def _parse(text: str, kind: Any) -> Any:
         return tuple(item.strip() for item in text.split(",") if item.strip())
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
 
 
@@ -153,11 +156,13 @@ def _build(kind: Any, values: Any, prefix: str) -> Any:
 def _checked(name: str, value: Any, field: dataclasses.Field) -> Any:
     kind: Any = field.type
     if kind in (int, float):
-        fits = type(value) in (int, float) and math.isfinite(value) and kind(value) == value
+        fits = type(value) in (int, float) and abs(value) < 1e308 and kind(value) == value
     elif kind == _STRINGS:
         fits = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    elif name == _OPTIONS:
+        fits = isinstance(value, dict) and all(isinstance(key, str) for key in value)
     else:
-        fits = isinstance(value, dict if name == _OPTIONS else kind)
+        fits = isinstance(value, kind)
     if not fits:
         raise UserError(f"{name} must be {_TYPE_NAMES[kind]}, not {value!r}.")
     for key, (holds, wording) in _LIMITS.items():

@@ -78,4 +78,5 @@ def _lease(path: epath.Path, token: str) -> Iterator[None]:
     finally:
         released.set()
         renewing.join()
-        path.unlink(missing_ok=True)
+        if holder(path.parent) == token:  # After a long stall it may have passed to another run.
+            path.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import pytest
 
 from mage_jax import IllegalAction, Outcome, UserError
 from mage_jax.games import leduc
+from mage_jax.games.loading import load_opponent
 from tests.games.two_player import played, uniform
 
 GAME = leduc.Leduc()
@@ -115,3 +116,14 @@ def test_exploitability():
     assert 0 <= GAME.exploitability(equilibrium) < 0.003
     # Half of the NashConv of uniform play in Leduc poker with suits, 4.7472.
     assert GAME.exploitability(uniform) == pytest.approx(1709 / 720, abs=1e-12)
+
+
+def test_a_scripts_exploitability_comes_from_its_own_probabilities():
+
+    def exploitability(name):
+        return GAME.exploitability(load_opponent(GAME, name))
+
+    assert exploitability("equilibrium") < 0.003
+    assert exploitability("random") == pytest.approx(2.374, abs=1e-3)
+    # Bluffing every time is the same as counting every hand as strong.
+    assert exploitability("thresholds:5/5/5/5/1") == exploitability("thresholds:1/1/1/1/0")
