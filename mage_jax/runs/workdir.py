@@ -35,6 +35,8 @@ class Workdir:
         if not os.fspath(location):
             raise UserError("The work directory is empty text. Give a folder or a gs:// URL.")
         self.root = storage.resolve(location)
+        if set("[*?") & set(str(self.root)):  # Orbax would write checkpoints that it cannot read.
+            raise UserError(f"Choose a work directory without [, * or ? in its path: {self.root}")
         self.config = self.root / "config.json"
         self.model = self.root / "model.json"
         self.metrics = self.root / "metrics.jsonl"
@@ -59,13 +61,15 @@ class Workdir:
         if not self.config.exists():
             raise UserError(f"There is no run in {self.root}.")
         stored = self._read(self.config)
-        if not isinstance(stored.get("format"), int) or "config" not in stored:
+        if not isinstance(stored.get("format"), int):
             raise self._foreign()
         if stored["format"] > FORMAT:
             raise UserError(
                 f"{self.root} has format {stored['format']}, but this version of mage-jax reads up"
                 f" to {FORMAT}. Upgrade it."
             )
+        if "config" not in stored:
+            raise self._foreign()
         return config.freeze(stored["config"])
 
     def write_settings(self, settings: Settings) -> None:
