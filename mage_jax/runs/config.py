@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import difflib
 import operator
-import os
 import runpy
 import traceback
 from collections.abc import Iterator, Mapping
@@ -50,7 +49,7 @@ def to_config(settings: Settings) -> ConfigDict:
 def get_config(name: str) -> ConfigDict:
     """The config of a preset or a Python file, either with an optional `:argument`."""
     source, colon, argument = name.partition(":")
-    if os.sep in source and not source.endswith(".py"):  # The colon may be in a folder's name.
+    if not source.isidentifier():  # A file, in whose path there may be colons too.
         stem, colon, argument = name.partition(".py:")
         source = f"{stem}.py" if colon else name
     path = Path(source).expanduser() if source.endswith(".py") else _preset_path(source)
