@@ -33,10 +33,19 @@ def with_absolute_paths(settings: Settings) -> Settings:
     model, game = settings.model, settings.game
     if model.source != "tiny" and (folder := Path(model.source).expanduser()).is_dir():
         model = dataclasses.replace(model, source=str(folder.resolve()))
-    file, _, name = game.name.rpartition(":")
-    if file.endswith(".py"):
-        game = dataclasses.replace(game, name=f"{Path(file).expanduser().resolve()}:{name}")
-    return dataclasses.replace(settings, model=model, game=game)
+    game = dataclasses.replace(game, name=_with_absolute_file(game.name))
+    population, evaluation = (
+        dataclasses.replace(each, opponents=tuple(map(_with_absolute_file, each.opponents)))
+        for each in (settings.population, settings.eval)
+    )
+    return dataclasses.replace(
+        settings, model=model, game=game, population=population, eval=evaluation
+    )
+
+
+def _with_absolute_file(name: str) -> str:
+    file, _, rest = name.rpartition(":")
+    return f"{Path(file).expanduser().resolve()}:{rest}" if file.endswith(".py") else name
 
 
 def prepare(settings: Settings, blueprint: Blueprint | None = None) -> Experiment:
@@ -69,7 +78,7 @@ def prepare(settings: Settings, blueprint: Blueprint | None = None) -> Experimen
 
 def check_scripts(game: Game, contestants: Iterable[Contestant]) -> None:
     for contestant in contestants:
-        if contestant.scripted and contestant != NOBODY:
+        if contestant.scripted and contestant is not NOBODY:  # A user's 'none' only equals it.
             load_opponent(game, contestant.name)
 
 
