@@ -47,4 +47,6 @@ def check_budgets(scenes: Sequence[Scene], rollout: RolloutSettings, codec: Code
         if scene.actions or rollout.reflects:
             encode_prompt(scene.wording, codec, rollout.prompt_tokens)
         if scene.actions:
-            encode_choices(scene.actions, codec, rollout.response_tokens)
+            tagged = [f"<action>{action}</action>" for action in scene.actions]
+            replies = scene.actions if rollout.constrained else tagged
+            encode_choices(replies, codec, rollout.response_tokens)
