@@ -1,6 +1,8 @@
 """Each subcommand: read the flags, call the library, print."""
 
+import contextlib
 import json
+import re
 from argparse import Namespace
 from typing import Any
 
@@ -22,6 +24,8 @@ def run_train(flags: Namespace) -> None:
             raise UserError(
                 "Give --coordinator, --hosts and a --host-id below it together, or --tpu-pod alone."
             )
+        if not re.fullmatch(r".+:\d+", flags.coordinator):
+            raise UserError(f"--coordinator must be ADDRESS:PORT, not '{flags.coordinator}'.")
         hosts.join(*where)
     elif flags.tpu_pod:
         hosts.join_tpu_pod()
@@ -40,8 +44,32 @@ def run_eval(flags: Namespace) -> None:
 def run_league(flags: Namespace) -> None:
     config = _config(flags)
     from mage_jax.evaluation.league import play_league
+    from mage_jax.runs import storage
+    from mage_jax.runs.workdir import Workdir
 
-    _print(play_league(flags.workdir, config, flags.tasks), flags)
+    league = play_league(flags.workdir, config, flags.tasks)
+    _print(league, flags)
+    with contextlib.suppress(OSError):  # It is kept for the report, but the run may be read-only.
+        storage.write(Workdir(flags.workdir).root / "league.json", json.dumps(league.to_json()))
+
+
+def run_report(flags: Namespace) -> None:
+    from mage_jax.report.page import write_report
+
+    print(write_report(flags.workdirs, flags.to))
+
+
+def run_play(flags: Namespace) -> None:
+    config = _config(flags)
+    from mage_jax.cli.play import play
+
+    play(flags.workdir, config, flags.opponent, flags.episodes, flags.seat, flags.seed)
+
+
+def run_export(flags: Namespace) -> None:
+    from mage_jax.runs.export import export
+
+    print(export(flags.workdir, flags.to, flags.step, flags.adapter))
 
 
 def run_plan(flags: Namespace) -> None:

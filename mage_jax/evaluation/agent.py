@@ -6,6 +6,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from mage_jax.errors import UserError
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.evaluation.scoring import score
 from mage_jax.population.pool import fixed_part, parse_pool
@@ -35,6 +36,8 @@ def evaluate(
       policy: A scripted policy to score in place of the model.
     """
     folder = None if workdir is None else Workdir(workdir)
+    if step is not None and not folder:
+        raise UserError("A step names a checkpoint, so it needs a work directory.")
     agent = AGENT if policy is None else Contestant(policy, scripted=True)
     settings = stored.settings_for_playing(folder, config)
     needs_model = not all(each.scripted for each in [agent, *_opponents(settings)])
