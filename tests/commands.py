@@ -155,6 +155,50 @@ def read_lines(path):
     return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
+def train(workdir, *flags, **how):
+    """Trains the small run in this process. Each flag is an override such as `steps=2`."""
+    overrides = (f"--config.{flag}" for flag in flags)
+    return call("train", SMALL, f"--workdir={workdir}", *overrides, **how)
+
+
+def checkpoint_steps(workdir):
+    return sorted(
+        int(path.name) for path in Path(workdir).glob("checkpoints/*") if path.name.isdigit()
+    )
+
+
+def saved_arrays(workdir, step):
+    """The bytes of every weight and optimiser moment in a checkpoint, by name."""
+    import jax
+    import numpy as np
+    import orbax.checkpoint as ocp
+
+    reader, trees = ocp.PyTreeCheckpointer(), {}
+    for item in ("trained", "adam"):
+        path = Path(workdir, "checkpoints", str(step), item)
+        shapes = reader.metadata(path).item_metadata.tree
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+        trees[item] = reader.restore(path, restore_args=as_numpy)
+    return {str(name): array.tobytes() for name, array in jax.tree.leaves_with_path(trees)}
+
+
+def assert_same_run(one, other):
+    """Two finished runs agree bit for bit, timings aside."""
+    assert untimed_metrics(one) == untimed_metrics(other) != []
+    for pattern in ("evaluations.jsonl", "transcripts/*.jsonl"):
+        files = [
+            {path.name: path.read_text() for path in each.glob(pattern)} for each in (one, other)
+        ]
+        assert files[0] == files[1] != {}, pattern
+    last = untimed_metrics(one)[-1]["step"]
+    assert saved_arrays(one, last) == saved_arrays(other, last)
+
+
+def contents(folder):
+    """Every file and folder under `folder`, to show that a command left it alone."""
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
 def untimed_metrics(workdir):
     """What must be the same in two runs of one config."""
     return [

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from mage_jax import UserError
+from mage_jax.runs import logs
+from mage_jax.runs.config import default_config, freeze, override
+from mage_jax.runs.workdir import Workdir
+
+
+def settings(changes=None):
+    return freeze(override(default_config(), {"game.options.size": "(6, 6)"} | (changes or {})))
+
+
+@pytest.fixture
+def workdir(tmp_path):
+    workdir = Workdir(tmp_path)
+    workdir.write_settings(settings())
+    return workdir
+
+
+def test_the_stored_config_reads_back_equal(workdir):
+    assert workdir.holds_run() and workdir.read_settings() == settings()
+    assert workdir.check_resumable(settings()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("model.source", "other/model"),
+        ("model.tiny.width", "128"),
+        ("model.lora_rank", "4"),
+        ("seed", "1"),
+        ("game.name", "tictactoe"),
+        ("game.options.size", "(7, 7)"),
+        ("game.options.boxes", "3"),
+    ],
+)
+def test_a_resume_with_another_model_or_game_names_the_field(workdir, name, text):
+    with pytest.raises(UserError, match=f"another model or game: {name} was [^;]*$"):
+        workdir.check_resumable(settings({name: text, "steps": "9"}))
+
+
+def test_other_changes_are_allowed_and_described(workdir):
+    changes = workdir.check_resumable(settings({"steps": "300", "mesh.tensor": "2"}))
+    assert changes == ["steps was 150 and is now 300", "mesh.tensor was 1 and is now 2"]
+
+
+def test_a_field_that_an_older_version_lacked_takes_its_default(workdir):
+    stored = json.loads(workdir.config.read_text())
+    del stored["config"]["transcripts"], stored["config"]["rollout"]["note_words"]
+    workdir.config.write_text(json.dumps(stored))
+    assert workdir.read_settings() == settings()
+
+
+@pytest.mark.parametrize("leftover", [".lock", ".config.json.partial"])
+def test_what_a_kill_at_the_very_start_leaves_is_an_empty_folder(tmp_path, leftover):
+    (tmp_path / leftover).touch()
+    assert not Workdir(tmp_path).holds_run()
+
+
+def test_rewinding_drops_later_rows_and_a_half_written_one(workdir):
+    workdir.metrics.write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n{"step": 4, "lo')
+    assert logs.rewind(workdir.metrics, 2) == [{"step": 1}, {"step": 2}]
+    assert workdir.metrics.read_text() == '{"step": 1}\n{"step": 2}\n'
+
+
+def test_a_number_that_json_cannot_hold_is_written_as_null():
+    line = logs.to_line({"loss": float("nan"), "kl": float("inf"), "step": 1})
+    assert line == '{"loss": null, "kl": null, "step": 1}\n'
