@@ -10,6 +10,7 @@ from mage_jax.errors import RunError, UserError
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Opponent, Outcome, View
 
 if TYPE_CHECKING:
+    from mage_jax.agent import load_agent
     from mage_jax.evaluation.agent import evaluate
     from mage_jax.games.conformance import check_game
     from mage_jax.runs.config import default_config, get_config
@@ -28,6 +29,7 @@ __all__ = [
     "default_config",
     "evaluate",
     "get_config",
+    "load_agent",
     "train",
 ]
 
@@ -36,6 +38,7 @@ _MODULES = {
     "default_config": "runs.config",
     "evaluate": "evaluation.agent",
     "get_config": "runs.config",
+    "load_agent": "agent",
     "train": "training",
 }
 

@@ -7,8 +7,6 @@ Users edit these as an `ml_collections.ConfigDict`; `runs.config` checks that an
 import dataclasses
 from typing import Any
 
-section = dataclasses.dataclass(frozen=True, kw_only=True)
-
 
 def setting(default: Any, doc: str, **limits: Any) -> Any:
     """A documented field. `limits` are any of `least`, `above`, `most` and `one_of`."""
@@ -20,14 +18,14 @@ def part(kind: type) -> Any:
     return dataclasses.field(default_factory=kind)
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class TinySettings:
     layers: int = setting(2, "Layers of the `tiny` model.", least=1, most=128)
     width: int = setting(64, "Its width; the MLP is twice as wide.", least=4, most=16384)
     heads: int = setting(4, "Its attention heads.", least=1, most=128)
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class ModelSettings:
     source: str = setting(
         "tiny",
@@ -53,7 +51,7 @@ class ModelSettings:
     )
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class GameSettings:
     name: str = setting("kuhn", "A built-in game, `module:Class` or `file.py:Class`.")
     options: dict[str, Any] = setting({}, "Keyword arguments of the game's class.")
@@ -63,7 +61,7 @@ class GameSettings:
     )
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class PopulationSettings:
     opponents: tuple[str, ...] = setting(
         (),
@@ -85,7 +83,7 @@ class PopulationSettings:
     )
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class RolloutSettings:
     groups: int = setting(16, "Groups played in a step.", least=1, most=65536)
     group_size: int = setting(8, "Meta-episodes in a group.", least=1, most=4096)
@@ -128,7 +126,7 @@ class RolloutSettings:
         return self.prompt_tokens + max(self.response_tokens, note)
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class CreditSettings:
     objective: str = setting(
         "differential",
@@ -148,7 +146,7 @@ class CreditSettings:
     )
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class LossSettings:
     clip: float = setting(0.2, "PPO's clip range.", above=0)
     dual_clip: float = setting(3.0, "Largest ratio under a negative advantage.", above=1)
@@ -162,7 +160,7 @@ class LossSettings:
     )
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class OptimizerSettings:
     learning_rate: float = setting(1e-6, "AdamW's learning rate.", least=0)
     final_rate_share: float = setting(1.0, "Share of it left after `decay_steps`.", least=0)
@@ -173,7 +171,7 @@ class OptimizerSettings:
     max_gradient_norm: float = setting(1.0, "The gradient is clipped to this norm.", above=0)
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class LearnerSettings:
     minibatch_turns: int = setting(
         64, "Most turns in an optimiser step; 0 takes the whole batch.", least=0
@@ -186,7 +184,7 @@ class LearnerSettings:
     remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class SamplerSettings:
     rows: int = setting(128, "Most responses that a host decodes at once.", least=1)
     cache_tokens: int = setting(
@@ -198,14 +196,14 @@ class SamplerSettings:
     )
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class MeshSettings:
     data: int = setting(1, "Copies of the weights, each on its own rows.", least=1)
     fsdp: int = setting(0, "Devices that split weights and rows; 0 takes all the rest.", least=0)
     tensor: int = setting(1, "Devices that split each layer.", least=1)
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class EvalSettings:
     every: int = setting(0, "Steps between evaluations; 0 evaluates only at the end.", least=0)
     opponents: tuple[str, ...] = setting((), "Held-out opponents, scored beside the training pool.")
@@ -221,19 +219,24 @@ class EvalSettings:
     top_p: float = setting(1.0, "Sample within this much probability.", above=0, most=1)
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class CheckpointSettings:
     every: int = setting(10, "Steps between checkpoints; the last step is always saved.", least=1)
     keep: int = setting(2, "How many of the newest checkpoints stay.", least=1)
 
 
-@section
+@dataclasses.dataclass(frozen=True)
 class TranscriptSettings:
     every: int = setting(10, "Steps between transcripts; 0 writes none.", least=0)
     groups: int = setting(16, "Most groups written for a step.", least=1)
 
 
-@section
+@dataclasses.dataclass(frozen=True)
+class WandbSettings:
+    project: str = setting("", "The Weights & Biases project to log to; empty logs to none.")
+
+
+@dataclasses.dataclass(frozen=True)
 class Settings:
     seed: int = setting(0, "Decides every random draw of the run.", least=0, most=2**31 - 1)
     steps: int = setting(150, "Training steps, each a rollout and a pass over it.", least=1)
@@ -251,3 +254,4 @@ class Settings:
     eval: EvalSettings = part(EvalSettings)
     checkpoint: CheckpointSettings = part(CheckpointSettings)
     transcripts: TranscriptSettings = part(TranscriptSettings)
+    wandb: WandbSettings = part(WandbSettings)

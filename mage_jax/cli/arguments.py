@@ -8,6 +8,7 @@ from mage_jax.errors import UserError
 
 _OVERRIDE = "--config."
 _OVERRIDE_HELP = "Override a config field with --config.SECTION.FIELD=VALUE."
+_WITHOUT_CONFIG = ("report", "export")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,7 +27,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         if not equals:
             raise UserError(f"Write {argument}=VALUE, with '=' and no space.")
         overrides[name] = value
-    return _make_parser().parse_args(others, argparse.Namespace(overrides=overrides))
+    flags = _make_parser().parse_args(others, argparse.Namespace(overrides=overrides))
+    if overrides and flags.command in _WITHOUT_CONFIG:
+        raise UserError(f"'{flags.command}' takes a run as it is, so leave out {_OVERRIDE}…")
+    return flags
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -34,8 +38,9 @@ def _make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, job: str) -> argparse.ArgumentParser:
+        epilog = None if name in _WITHOUT_CONFIG else _OVERRIDE_HELP
         return commands.add_parser(
-            name, help=job, description=job, epilog=_OVERRIDE_HELP, allow_abbrev=False
+            name, help=job, description=job, epilog=epilog, allow_abbrev=False
         )
 
     config = "a preset's name or a Python file, with an optional :argument"
@@ -68,6 +73,25 @@ def _make_parser() -> argparse.ArgumentParser:
         "--tasks", type=int, default=64, help="for each pair and seat (default: 64)"
     )
     league.add_argument("--json", action="store_true", help=as_json)
+
+    report = command("report", "Write one HTML page about a run, or one that compares several.")
+    report.add_argument("workdirs", nargs="+", metavar="WORKDIR", help=workdir)
+    report.add_argument(
+        "--to", metavar="FILE", help="default: report.html, in a single run's folder"
+    )
+
+    play = command("play", "Play against the agent in the terminal, or watch it.")
+    play.add_argument("--workdir", required=True, help=workdir)
+    play.add_argument("--opponent", help="watch the agent play this opponent in your place")
+    play.add_argument("--episodes", type=int, help="how many to play (default: as in training)")
+    play.add_argument("--seat", type=int, choices=(0, 1), default=0, help="yours (default: 0)")
+    play.add_argument("--seed", type=int, help="decides the deals (default: new ones each time)")
+
+    export = command("export", "Write the agent as a Hugging Face model folder.")
+    export.add_argument("--workdir", required=True, help=workdir)
+    export.add_argument("--to", required=True, metavar="DIR", help="a new or empty folder")
+    export.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
+    export.add_argument("--adapter", action="store_true", help="keep LoRA as a PEFT adapter")
 
     plan = command("plan", "Compile a config for a TPU slice, without one, and see if it fits.")
     plan.add_argument("--config", required=True, help=config)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 
+from mage_jax.errors import UserError
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.learning.advantages import Credit
 from mage_jax.rollout.records import MetaEpisode
@@ -83,7 +84,12 @@ class Journal:
 def open_journal(workdir: Workdir, experiment: Experiment, step: int) -> Iterator[Journal]:
     """Goes on from `step`, dropping whatever an earlier attempt wrote after it."""
     with contextlib.ExitStack() as stack:
-        journal = Journal(workdir, experiment, set())
+        journal, settings = Journal(workdir, experiment, set()), experiment.settings
+        with hosts.failing_together(UserError):
+            if hosts.is_leader() and (project := settings.wandb.project):
+                config = dataclasses.asdict(settings)
+                wandb = trackers.weights_and_biases(workdir.root, project, config)
+                journal.mirrors = [stack.enter_context(wandb)]
         if hosts.is_leader():
             logs.rewind(workdir.metrics, step)
             logs.rewind_transcripts(workdir.transcripts, step)
@@ -91,7 +97,7 @@ def open_journal(workdir: Workdir, experiment: Experiment, step: int) -> Iterato
                 row["step"] for row in logs.rewind(workdir.evaluations, step)
             }
             board = trackers.tensorboard(workdir.root / "tensorboard", step + 1)
-            journal.mirrors = [stack.enter_context(board)]
+            journal.mirrors = [*journal.mirrors, stack.enter_context(board)]
             journal.show = stack.enter_context(display.progress(experiment.settings.steps))
         journal.evaluated_steps = hosts.all_gather(journal.evaluated_steps)[0]
         yield journal

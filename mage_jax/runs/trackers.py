@@ -4,12 +4,15 @@ import contextlib
 import math
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 from etils import epath
 
+from mage_jax.errors import UserError
 from mage_jax.runs import storage
 
 Tracker = Callable[[int, Mapping[str, float]], None]
@@ -55,6 +58,37 @@ def tensorboard(folder: epath.Path, first_step: int) -> Iterator[Tracker]:
                 publish()
 
             yield track
+
+
+@contextlib.contextmanager
+def weights_and_biases(root: epath.Path, project: str, config: dict[str, Any]) -> Iterator[Tracker]:
+    """Every attempt at the run in `root` logs to one W&B run, whose id is kept there."""
+    try:
+        from wandb import Error, Settings, init
+    except ImportError as error:
+        raise UserError(
+            "wandb.project needs the 'wandb' extra: pip install '.[wandb]' in mage-jax's folder."
+        ) from error
+    identity = storage.read(root / "wandb_id.txt").strip() or uuid.uuid4().hex
+    storage.write(root / "wandb_id.txt", identity + "\n")
+    with _on_disk(root) as (local, _):
+        try:
+            run = init(
+                project=project,
+                name=root.name,
+                id=identity,
+                resume="allow",
+                config=config,
+                dir=local,
+                reinit="create_new",  # Leaves alone a run that the user's notebook has open.
+                settings=Settings(console="off", quiet=True),
+            )
+        except Error as error:
+            raise UserError(f"Cannot start Weights & Biases: {error}") from error
+        with run:
+            # W&B's own step may never go back, but a resume does, to the last checkpoint.
+            run.define_metric("*", step_metric="step")
+            yield lambda step, row: run.log({"step": step, **row})
 
 
 @contextlib.contextmanager

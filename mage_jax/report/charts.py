@@ -1,0 +1,229 @@
+"""The page's figures, as Plotly traces. charts.js gives them their common look."""
+
+import collections
+import dataclasses
+import html
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mage_jax.evaluation.results import POOL
+from mage_jax.report.runs import Estimate, Row, Run, Variant, by_episode, estimate
+
+Trace = dict[str, Any]
+Series = Mapping[int, Row]  # Named values by step.
+
+_COLOURS = (
+    "#2563eb", "#ea580c", "#059669", "#c026d3", "#ca8a04", "#0891b2",
+    "#dc2626", "#65a30d", "#7c3aed", "#92400e", "#db2777", "#0f172a",
+)  # fmt: skip
+_SCORE_POINTS, _HEALTH_POINTS, _RECENT_STEPS = 30, 300, 10
+_YARDSTICKS = {
+    "best_possible": ("best possible", "dash"),
+    "memoryless": ("best without memory", "solid"),
+}
+_HEALTH = {
+    "loss": "Loss",
+    "entropy": "Entropy",
+    "kl": "KL to the starting model",
+    "grad_norm": "Gradient norm",
+    "clip_fraction": "Share of tokens clipped",
+    "logprob_gap": "Log-probability gap, sampler to learner",
+    "skipped_updates": "Skipped updates",
+    "zero_advantage_share": "Share of turns with no advantage",
+    "invalid_share": "Share of invalid responses",
+    "cut_off_share": "Share of responses cut off",
+    "memory_dropped_share": "Share of prompts that dropped memory",
+    "time/step": "Seconds a step",
+    "speed/tokens_per_second": "Tokens a second",
+    "speed/mfu": "Model FLOPs utilisation",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    title: str
+    traces: list[Trace]
+    x: str = "step"
+    note: str = ""
+
+
+def colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def adaptation(variants: Sequence[Variant]) -> Chart:
+    """Score by episode, with each game's yardsticks and each variant's memory control."""
+    traces = _yardsticks(variants)
+    for index, variant in enumerate(variants):
+        evaluations, tint = variant.latest_evaluations(), colour(index)
+        name = variant.label if len(variants) > 1 else "agent"
+        scores = by_episode(evaluations, POOL, "score", "stderr")
+        if not evaluations:
+            name, scores = f"{name} (in training, not evaluated yet)", _recent_scores(variant.runs)
+        if control := by_episode(evaluations, POOL, "control"):
+            label = "with unrelated memory" if len(variants) == 1 else f"{name}, unrelated memory"
+            style = {"line": {"color": tint, "width": 2, "dash": "dot"}, "marker": {"size": 6}}
+            traces.append(_line(label, control, tint) | style)
+        for evaluation in evaluations if len(evaluations) > 1 and len(variants) == 1 else ():
+            seed = _line("each seed", by_episode([evaluation], POOL, "score"), tint)
+            first = evaluation is evaluations[0]
+            traces.append(seed | {"opacity": 0.25, "hoverinfo": "skip", "showlegend": first})
+        errors = [point.error for point in scores.values()]
+        bars = {"error_y": {"array": errors, "visible": any(errors)}, "legendrank": index}
+        style = {"line": {"color": tint, "width": 3}, "marker": {"size": 10}}
+        traces.append(_line(name, scores, tint) | style | bars)
+    return Chart("Score by episode", traces, x="episode")
+
+
+def _yardsticks(variants: Sequence[Variant]) -> list[Trace]:
+    traces = []
+    for key, (name, dash) in _YARDSTICKS.items():
+        holders = collections.defaultdict(list)
+        for variant in variants:
+            for evaluation in variant.latest_evaluations()[:1]:
+                holders[tuple(evaluation["yardsticks"].get(key, ()))].append(variant.label)
+        for values, labels in holders.items():
+            label = (
+                name if len(holders) == 1 else f"{name} ({labels[0]}{', …' * (len(labels) > 1)})"
+            )
+            points = {n: Estimate(value, 0) for n, value in enumerate(values, start=1)}
+            line = {"color": "#94a3b8", "width": 2, "dash": dash}
+            traces += [_line(label, points, "") | {"line": line}] * bool(values)
+    return traces
+
+
+def _recent_scores(runs: Sequence[Run]) -> dict[int, Estimate]:
+    scores = {}
+    for episode in range(1, runs[0].fields["rollout.episodes"] + 1):
+        key = f"score/episode_{episode}"
+        means = (_summed_up(r.metrics, key, sorted(r.metrics)[-_RECENT_STEPS:]) for r in runs)
+        if found := estimate(means):
+            scores[episode] = found
+    return scores
+
+
+def training(variants: Sequence[Variant]) -> list[Chart]:
+    """One variant's episodes share a chart. Several variants get a chart for each episode."""
+    evaluated = [[_evaluated_scores(run) for run in variant.runs] for variant in variants]
+    trained = [[run.metrics for run in variant.runs] for variant in variants]
+    families = [
+        ("Training score", "score/", trained),
+        ("Training success", "success/", trained),
+        ("Training score against", "opponent/", trained),
+    ]
+    if any(len(series) > 1 for each in evaluated for series in each):
+        families.insert(0, ("Evaluated score", "score/", evaluated))
+    charts = []
+    for title, prefix, sources in families:
+        names = (name for each in sources for run in each for row in run.values() for name in row)
+        keys = [name for name in dict.fromkeys(names) if name.startswith(prefix)]
+        labels = [key.removeprefix(prefix).replace("episode_", "episode ") for key in keys]
+        width = _bin_width(sources, _SCORE_POINTS)
+        note = f"Each point is the mean of {width} steps." * (width > 1)
+        if len(variants) == 1:
+            lines = [(label, sources[0], key) for label, key in zip(labels, keys, strict=True)]
+            heading = f"{title} each opponent" if prefix == "opponent/" else title
+            charts.append(Chart(heading, _curves(lines, width), note=note))
+            continue
+        for label, key in zip(labels, keys, strict=True):
+            lines = [(v.label, each, key) for v, each in zip(variants, sources, strict=True)]
+            heading = f"{title} {label}" if prefix == "opponent/" else f"{title}, {label}"
+            charts.append(Chart(heading, _curves(lines, width), note=note))
+    return [chart for chart in charts if chart.traces]
+
+
+def health(variants: Sequence[Variant]) -> tuple[list[Chart], list[str]]:
+    """The charts, and the titles of the measures that are left out because they were always 0."""
+    sources = [[run.metrics for run in variant.runs] for variant in variants]
+    width = _bin_width(sources, _HEALTH_POINTS)
+    note = f"Each point is the most extreme of {width} steps." * (width > 1)
+    charts, flat = [], []
+    for key, title in _HEALTH.items():
+        lines = [(v.label, each, key) for v, each in zip(variants, sources, strict=True)]
+        # A mean would hide the one bad step that these charts are there to show.
+        traces = _curves(lines, width, lambda values: max(values, key=abs))
+        if any(any(trace["y"]) for trace in traces):
+            charts.append(Chart(title, [t | {"showlegend": False} for t in traces], note=note))
+        elif traces:
+            flat.append(title)
+    return charts, flat
+
+
+def _evaluated_scores(run: Run) -> Series:
+    return {
+        step: {
+            f"score/episode_{row['episode']}": row["score"]
+            for row in evaluation["rows"]
+            if row["opponent"] == POOL
+        }
+        for step, evaluation in run.evaluations.items()
+    }
+
+
+def _bin_width(sources: Sequence[Sequence[Series]], points: int) -> int:
+    return max(1, *(math.ceil(len(series) / points) for each in sources for series in each))
+
+
+def _curves(
+    lines: Sequence[tuple[str, Sequence[Series], str]],
+    width: int,
+    combine: Callable[[list[float]], float] = statistics.fmean,
+) -> list[Trace]:
+    """For each (name, seeds, key), the mean over seeds in bins of `width` steps, and its band."""
+    traces = []
+    for index, (name, seeds, key) in enumerate(lines):
+        steps = sorted({step for series in seeds for step in series})
+        bins = (steps[start : start + width] for start in range(0, len(steps), width))
+        points = {
+            each[-1]: found
+            for each in bins
+            if (found := estimate(_summed_up(series, key, each, combine) for series in seeds))
+        }
+        if any(point.error for point in points.values()):
+            traces.append(_band(name, points, colour(index)))
+        if points:
+            traces.append(_line(name, points, colour(index)))
+    return traces
+
+
+def _summed_up(
+    series: Series,
+    key: str,
+    steps: Sequence[int],
+    combine: Callable[[list[float]], float] = statistics.fmean,
+) -> float | None:
+    values = [value for step in steps if (value := series.get(step, {}).get(key)) is not None]
+    return combine(values) if values else None
+
+
+def _line(name: str, points: Mapping[int, Estimate], tint: str) -> Trace:
+    return {
+        "name": html.escape(name, quote=False),  # Plotly reads tags in a name.
+        "legendgroup": name,
+        "x": list(points),
+        "y": [_rounded(point.mean) for point in points.values()],
+        "mode": "lines" if len(points) > 12 else "lines+markers",
+        "marker": {"size": 4},
+        "line": {"color": tint, "width": 1.75},
+    }
+
+
+def _band(name: str, points: Mapping[int, Estimate], tint: str) -> Trace:
+    upper = [point.mean + (point.error or 0) for point in points.values()]
+    lower = [point.mean - (point.error or 0) for point in points.values()]
+    return {
+        "legendgroup": name,
+        "x": [*points, *reversed(list(points))],
+        "y": list(map(_rounded, [*upper, *reversed(lower)])),
+        "mode": "none",
+        "fill": "toself",
+        "fillcolor": tint + "26",
+        "hoverinfo": "skip",
+        "showlegend": False,
+    }
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.6g}")

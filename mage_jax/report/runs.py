@@ -1,0 +1,140 @@
+"""Reads work directories, and gathers the runs that differ only in their seed into variants."""
+
+import collections
+import dataclasses
+import json
+import logging
+import math
+import os
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from mage_jax.runs import config, logs, storage
+from mage_jax.runs.workdir import Workdir
+
+Row = dict[str, Any]
+# These decide what is recorded, and nothing about what is learned or how it is scored.
+_BOOKKEEPING = ("checkpoint.", "transcripts.", "wandb.", "eval.every", "profile_step")
+_LONGEST_LABEL = 48
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What a work directory has recorded so far. `fields` is its config, under dotted names."""
+
+    name: str
+    workdir: Workdir
+    fields: dict[str, Any]
+    metrics: dict[int, Row]
+    evaluations: dict[int, Row]
+    league: Row | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """The runs of one config, one for each seed."""
+
+    label: str
+    runs: Sequence[Run]
+
+    def latest_evaluations(self) -> list[Row]:
+        """One for each evaluated run: of the last step that all share, or else each one's last."""
+        evaluated = [run.evaluations for run in self.runs if run.evaluations]
+        shared = set.intersection(*map(set, evaluated)) if evaluated else set()
+        return [each[max(shared or each)] for each in evaluated]
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A mean with its standard error, which is None where it is unknown and 0 where exact."""
+
+    mean: float
+    error: float | None
+
+
+def estimate(values: Iterable[float | None], own_error: float | None = None) -> Estimate | None:
+    """The mean over seeds, with the error s / √n. A single seed keeps its `own_error`."""
+    known = [value for value in values if value is not None]
+    if len(known) < 2:
+        return Estimate(known[0], own_error) if known else None
+    mean = statistics.fmean(known)
+    variance = math.fsum((value - mean) ** 2 for value in known) / (len(known) - 1)
+    return Estimate(mean, math.sqrt(variance / len(known)))
+
+
+def by_episode(
+    evaluations: Sequence[Row], opponent: str, column: str, error: str = ""
+) -> dict[int, Estimate]:
+    """One `column` of the evaluations' rows, averaged over seeds."""
+    rows = collections.defaultdict(list)
+    for evaluation in evaluations:
+        for row in evaluation["rows"]:
+            if row["opponent"] == opponent and row.get(column) is not None:
+                rows[row["episode"]].append(row)
+    return {
+        episode: found
+        for episode, each in sorted(rows.items())
+        if (found := estimate((row[column] for row in each), each[0].get(error)))
+    }
+
+
+def read_runs(locations: Sequence[str | os.PathLike]) -> list[Run]:
+    """Each run is named by as many of the last parts of its path as tell all of them apart."""
+    workdirs = list({str(each.root): each for each in map(Workdir, locations)}.values())
+    paths, depth = [str(each.root).split("/") for each in workdirs], 1
+    while len({tuple(path[-depth:]) for path in paths}) < len(paths):
+        depth += 1
+    return [
+        Run(
+            "/".join(path[-depth:]),
+            workdir,
+            config.flatten(dataclasses.asdict(workdir.read_settings())),
+            {row["step"]: row for row in logs.read_rows(workdir.metrics)},
+            {row["step"]: row for row in logs.read_rows(workdir.evaluations)},
+            _read_league(workdir),
+        )
+        for path, workdir in zip(paths, workdirs, strict=True)
+    ]
+
+
+def _read_league(workdir: Workdir) -> Row | None:
+    path = workdir.root / "league.json"
+    try:
+        return json.loads(storage.read(path) or "null")
+    except ValueError:
+        logging.getLogger(__name__).warning("Skipping %s, which is damaged.", path)
+        return None
+
+
+def differing_fields(runs: Sequence[Run]) -> list[str]:
+    names = dict.fromkeys(name for run in runs for name in run.fields)
+    first = runs[0].fields
+    return [name for name in names if any(r.fields.get(name) != first.get(name) for r in runs)]
+
+
+def group_seeds(runs: Sequence[Run]) -> list[Variant]:
+    """A run that repeats a seed starts another variant: averaging it in would shrink the error."""
+    names = [n for n in differing_fields(runs) if n != "seed" and not n.startswith(_BOOKKEEPING)]
+    groups: dict[tuple[str, int], list[Run]] = collections.defaultdict(list)
+    repeats: collections.Counter[tuple[str, int]] = collections.Counter()
+    for run in runs:
+        choices = ", ".join(f"{n.rpartition('.')[2]}={spell(run.fields.get(n))}" for n in names)
+        groups[choices, repeats[choices, run.fields["seed"]]].append(run)
+        repeats[choices, run.fields["seed"]] += 1
+    readable = max(repeats.values()) == 1 and all(0 < len(c) <= _LONGEST_LABEL for c, _ in groups)
+    return [
+        Variant(choices if readable else _joint_name(each), each)
+        for (choices, _), each in groups.items()
+    ]
+
+
+def _joint_name(runs: Sequence[Run]) -> str:
+    return runs[0].name if len(runs) == 1 else f"{runs[0].name} … {runs[-1].name}"
+
+
+def spell(value: Any) -> str:
+    """A config value for a reader."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(spell, value))})"
+    return "–" if value is None else str(value)

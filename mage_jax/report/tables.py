@@ -1,0 +1,52 @@
+"""The page's table of opponents."""
+
+import dataclasses
+
+from mage_jax.evaluation.results import POOL
+from mage_jax.population.pool import fixed_part, parse_pool
+from mage_jax.report.runs import Estimate, Variant, by_episode
+
+_LAST_EPISODE = {"success": "", "pass_at_k": "", "gain": "gain_stderr"}
+
+
+@dataclasses.dataclass(frozen=True)
+class OpponentRow:
+    """`share` of the training pool is None for a held-out opponent; `last` is the last episode."""
+
+    name: str
+    share: float | None
+    scores: dict[int, Estimate]
+    last: dict[str, Estimate]
+
+
+@dataclasses.dataclass(frozen=True)
+class OpponentTable:
+    """The first row is the whole pool. `scale` is the score that gets the strongest colour."""
+
+    variant: Variant
+    steps: list[int]
+    seeds: int
+    episodes: list[int]
+    rows: list[OpponentRow]
+    scale: float
+
+
+def opponent_table(variant: Variant) -> OpponentTable | None:
+    if not (evaluations := variant.latest_evaluations()):
+        return None
+    pool = fixed_part(parse_pool(variant.runs[0].fields["population.opponents"]))
+    shares = {POOL: 1.0} | {opponent.name: share for opponent, share in pool.items()}
+    played = [row for evaluation in evaluations for row in evaluation["rows"]]
+    episodes = sorted({row["episode"] for row in played})
+    rows = []
+    for name in dict.fromkeys(row["opponent"] for row in played):
+        last = {
+            column: found
+            for column, error in _LAST_EPISODE.items()
+            if (found := by_episode(evaluations, name, column, error).get(episodes[-1]))
+        }
+        scores = by_episode(evaluations, name, "score", "stderr")
+        rows.append(OpponentRow(name, shares.get(name), scores, last))
+    scale = max(abs(score.mean) for row in rows for score in row.scores.values())
+    steps = sorted({evaluation["step"] for evaluation in evaluations})
+    return OpponentTable(variant, steps, len(evaluations), episodes, rows, scale)

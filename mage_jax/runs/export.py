@@ -1,0 +1,182 @@
+"""Writes a run's policy as a Hugging Face folder: a whole model, or a PEFT adapter."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from mage_jax.errors import UserError
+from mage_jax.models import hub
+from mage_jax.models.architecture import to_config
+from mage_jax.models.blueprint import starts_at_random
+from mage_jax.models.safetensors_io import tensor_names, to_tensors
+from mage_jax.runs import storage, stored
+from mage_jax.runs.experiment import Experiment
+from mage_jax.runs.model import Model
+from mage_jax.runs.workdir import Workdir
+
+SHARD_BYTES = 5 * 10**9
+_BASE = "base"
+_TEMPLATE = (
+    "{%% for message in messages %%}"
+    "{%% if message.role == 'assistant' %%}{{ %(closing)s + message.content + eos_token }}"
+    "{%% else %%}{{ %(opening)s + message.content }}{%% endif %%}"
+    "{%% endfor %%}"
+    "{%% if add_generation_prompt %%}{{ %(closing)s }}{%% endif %%}"
+)
+
+
+def export(
+    workdir: str | os.PathLike, to: str, step: int | None = None, adapter: bool = False
+) -> Path:
+    """Fills the new or empty folder `to`, and leaves nothing in it if that fails.
+
+    The weights stay float32: rounding them to bfloat16 would erase much of a small update.
+    """
+    source, target = Workdir(workdir), _check_target(to)
+    if adapter and not source.read_settings().model.lora_rank:
+        raise UserError(f"{source.root} trains every weight, so leave out --adapter.")
+    experiment = stored.open_experiment(source, None)
+    model = Model(experiment)
+    trained, _ = stored.read_weights(source, model.trained_layout(), step)
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        staging = tempfile.TemporaryDirectory(prefix="unfinished_export_", dir=target)
+    except OSError as error:
+        raise UserError(f"Cannot write to {target}: {error}") from error
+    with staging:
+        folder = Path(staging.name)
+        if not adapter:
+            _write_model(folder, experiment, model.merged(trained))
+        elif starts_at_random(experiment.settings.model):
+            # Nobody could fetch this starting model, so it comes along.
+            start = model.merged(jax.tree.map(lambda weight: 0 * weight, trained))
+            _write_model(folder / _BASE, experiment, start)
+            _write_adapter(folder, experiment, trained, str(target / _BASE))
+        else:
+            _write_adapter(folder, experiment, trained, experiment.settings.model.source)
+        for path in list(folder.iterdir()):
+            path.rename(target / path.name)
+    return target
+
+
+def _check_target(to: str) -> Path:
+    location = storage.resolve(to)
+    if not to or storage.is_bucket(location):
+        raise UserError("--to must name a folder on this machine.")
+    target = Path(location)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists already. Give --to a new or empty folder.")
+    return target
+
+
+def _write_model(folder: Path, experiment: Experiment, params: Any) -> None:
+    folder.mkdir(exist_ok=True)
+    _write_text_files(folder, experiment)
+    if starts_at_random(experiment.settings.model):
+        config = to_config(experiment.blueprint.architecture)
+        config |= {"bos_token_id": None, "eos_token_id": experiment.codec.stop_tokens[0]}
+    else:
+        config = hub.read_json(_source_folder(experiment) / "config.json")
+    _write_json(folder / "config.json", config | {"dtype": "float32", "torch_dtype": "float32"})
+
+    tensors = dict(to_tensors(params))
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        _write_tensors(folder / file, {name: tensors[name] for name in names})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _write_adapter(folder: Path, experiment: Experiment, adapter: Any, base: str) -> None:
+    _write_text_files(folder, experiment)
+    tensors = {}
+    for module, factors in adapter["layers"].items():
+        for factor, stacked in factors.items():
+            names = tensor_names(("layers", module, f"lora_{factor.upper()}.weight"), stacked.shape)
+            for name, layer in zip(names, np.asarray(stacked), strict=True):
+                tensors[f"base_model.model.{name}"] = np.ascontiguousarray(layer.T)
+    _write_tensors(folder / "adapter_model.safetensors", tensors)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": experiment.blueprint.revision,
+        "r": experiment.settings.model.lora_rank,
+        "lora_alpha": experiment.settings.model.lora_alpha,
+        "target_modules": sorted(adapter["layers"]),
+        "inference_mode": True,
+    }
+    _write_json(folder / "adapter_config.json", config)
+
+
+def _write_text_files(folder: Path, experiment: Experiment) -> None:
+    """The tokenizer, the chat template, and a generation config that decodes as `eval` does."""
+    settings, stops = experiment.settings, experiment.codec.stop_tokens
+    if starts_at_random(settings.model):
+        _write_tiny_tokenizer(folder, experiment)
+    else:
+        source = _source_folder(experiment)
+        for path in {path for pattern in hub.TEXT_FILES for path in source.glob(pattern)}:
+            if path.is_file() and path.name != "config.json":
+                shutil.copyfile(path, folder / path.name)
+    generation: dict[str, Any] = {
+        "eos_token_id": stops,
+        "pad_token_id": stops[0],
+        "max_new_tokens": settings.rollout.response_tokens,
+        "do_sample": settings.eval.temperature > 0,
+    }
+    if generation["do_sample"]:
+        generation |= {
+            key: getattr(settings.eval, key) for key in ("temperature", "top_k", "top_p")
+        }
+    _write_json(folder / "generation_config.json", generation)
+
+
+def _write_tiny_tokenizer(folder: Path, experiment: Experiment) -> None:
+    chat = experiment.blueprint.chat
+    stop = tokenizers.Tokenizer.from_str(chat.tokenizer).id_to_token(chat.stop_tokens[0])
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": stop,
+        "pad_token": stop,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    _write_json(folder / "tokenizer_config.json", config)
+    (folder / "tokenizer.json").write_bytes(chat.tokenizer.encode())
+    quoted = {"opening": json.dumps(chat.opening), "closing": json.dumps(chat.closing)}
+    (folder / "chat_template.jinja").write_text(_TEMPLATE % quoted)
+
+
+def _source_folder(experiment: Experiment) -> Path:
+    source = experiment.settings.model.source
+    return hub.fetch(source, hub.TEXT_FILES, experiment.blueprint.revision)
+
+
+def _write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot write {path.name}: {error}") from error
+    # safetensors makes its files private, whatever the umask.
+    shutil.copymode(path.with_name("generation_config.json"), path)
+
+
+def _write_json(path: Path, contents: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(contents, indent=2) + "\n")
