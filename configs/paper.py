@@ -1,8 +1,8 @@
 """The published recipes: Qwen3-4B with thinking, fully fine-tuned (MAGE, arXiv 2603.03680).
 
-    launch/tpu.sh run NAME --config=paper:kuhn --workdir=gs://BUCKET/kuhn
+    launch/tpu.sh run NAME -- --config=paper:kuhn --workdir=gs://BUCKET/kuhn
 
-`paper:GAME` takes kuhn, tictactoe, sokoban, minesweeper, alfworld or webshop, and `paper:GAME,lamer`
+GAME is kuhn, tictactoe, sokoban, minesweeper, alfworld or webshop, and `paper:GAME,lamer`
 trains on LaMer's objective. The values are those of the authors' released scripts. These presets
 have been compiled for TPUs, but not run on one; docs/hardware.md gives the slices that they fit.
 """
@@ -76,6 +76,8 @@ def get_config(argument: str) -> ConfigDict:
     config.learner.remat = True
     config.learner.logit_chunk = 1024
     config.sampler.rows = 32
+    # Prompts are mostly far below their limit, so all the rows fit in less than their full length.
+    config.sampler.cache_tokens = 24 * (recipe.prompt_tokens + recipe.response_tokens)
     config.sampler.prefill_tokens = 2048
     config.sampler.round_tokens = 64
 

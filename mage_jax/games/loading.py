@@ -53,7 +53,7 @@ def load_game(name: str, options: Mapping[str, Any]) -> Game:
 
 
 def load_opponent(game: Game, name: str) -> Opponent:
-    """`random`, one of the game's own, or the class at `package.module:Class` or `file.py:Class`."""
+    """`random`, one of the game's own, or the class at `module:Class` or `file.py:Class`."""
     if name == "random":
         return RandomOpponent()
     _, colon, attribute = name.rpartition(":")

@@ -190,7 +190,7 @@ def _forward(objective: Objective, variables: Variables, rows: Batch) -> _Output
     def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, *_: Any) -> Any:
         return backend(queries, keys, values, mask), None
 
-    hidden, _ = decoder.apply(variables, rows.tokens, rows.positions, attend)
+    hidden, _ = decoder.run(variables, rows.tokens, rows.positions, attend)
     return _Output(hidden, decoder.head(variables))
 
 

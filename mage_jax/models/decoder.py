@@ -6,7 +6,7 @@ passed in, which is all that differs between training, prefill and decoding.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -20,7 +20,7 @@ Variables = dict[str, Any]
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
 
 
-def _declare(module: nn.Module, name: str, init: Callable, **axes: int) -> jax.Array:
+def _declare(module: nn.Module, name: str, init: Callable, **axes: int) -> Any:
     """A weight whose keywords give the logical name and size of each axis."""
     labelled = nn.with_partitioning(init, tuple(axes))
     return module.param(name, labelled, tuple(axes.values()), jnp.float32)
@@ -153,11 +153,13 @@ class Decoder(nn.Module):
         (x, cache), _ = layers((x, cache), jnp.arange(shape.layers), rotation)
         return Norm(shape.norm_epsilon, name="norm")(x), cache
 
-    @property
-    def head_name(self) -> str:
-        return "embed_tokens" if self.architecture.tied_embeddings else "lm_head"
+    @nn.nowrap
+    def run(self, variables: Variables, *inputs: Any) -> tuple[jax.Array, Any]:
+        """`apply`, with the return type of `__call__`."""
+        return cast(tuple[jax.Array, Any], self.apply(variables, *inputs))
 
     @nn.nowrap
     def head(self, variables: Variables) -> jax.Array:
         """The output matrix [V, D]."""
-        return variables["params"][self.head_name].astype(self.dtype)
+        name = "embed_tokens" if self.architecture.tied_embeddings else "lm_head"
+        return variables["params"][name].astype(self.dtype)

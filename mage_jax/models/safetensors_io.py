@@ -56,7 +56,7 @@ def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
     files = {"model.safetensors"}
     if index.exists():
         files = set(read_json(index).get("weight_map", {}).values())
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for file in sorted(files):
         try:
             reader = stack.enter_context(safetensors.safe_open(folder / file, framework="numpy"))

@@ -55,4 +55,4 @@ def tiny_chat(lines: Iterable[str], words: Iterable[str]) -> ChatFormat:
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.add_special_tokens([_STOP, _REPLY])
-    return ChatFormat(tokenizer.to_str(), "", _REPLY, (tokenizer.token_to_id(_STOP),))
+    return ChatFormat(tokenizer.to_str(), "", _REPLY, (tokenizer.get_vocab()[_STOP],))

@@ -25,8 +25,8 @@ _REMEDIES = {
     "sampler's weights": "use hosts with more chips, or a smaller model",
     "opponents' weights": "lower population.active_snapshots",
     "KV cache": "lower sampler.rows or sampler.cache_tokens",
-    "update": "turn on learner.remat, lower learner.rows_per_device or learner.logit_chunk, or raise"
-    " mesh.tensor",
+    "update": "turn on learner.remat, lower learner.rows_per_device or learner.logit_chunk, or"
+    " raise mesh.tensor",
     "prefill": "lower sampler.prefill_tokens",
     "decode": "lower sampler.rows",
 }

@@ -12,7 +12,6 @@ from mage_jax.errors import UserError
 from mage_jax.models import tiny
 from mage_jax.models.blueprint import architecture_of
 from mage_jax.planning.memory import Plan, make_plan
-from mage_jax.runs import hosts
 from mage_jax.runs.placement import Placement, place
 from mage_jax.settings import Settings
 
@@ -54,9 +53,11 @@ def place_on_slice(settings: Settings, name: str) -> Placement:
         else architecture_of(source)
     )
     chips_per_host = chips if generation.cores == 1 and chips <= 8 else 4
-    devices = _describe(generation, chips, chips_per_host)
-    ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
-    return place(settings, architecture, (0,), ordered, ordered[:chips_per_host])
+    # Without hardware the compiler takes no part of a slice, so a host is described by itself.
+    devices, host = (
+        _describe(generation, each, chips_per_host) for each in (chips, chips_per_host)
+    )
+    return place(settings, architecture, (0,), devices, host)
 
 
 def _parse(name: str) -> tuple[_Generation, int]:
@@ -84,7 +85,6 @@ def _describe(generation: _Generation, chips: int, chips_per_host: int) -> list[
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
     jax.config.update("jax_platforms", "cpu")
-    hosts.configure_jax()
     return topologies.get_topology_desc(
         f"{generation.compiler_name}:{generation.shapes[chips]}",
         "tpu",

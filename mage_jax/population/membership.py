@@ -11,7 +11,7 @@ from typing import Any
 
 from mage_jax import seeds
 from mage_jax.population.pool import SNAPSHOTS, Pool, draw_opponents, normalised, snapshot
-from mage_jax.rollout.records import MetaEpisode
+from mage_jax.rollout.records import Contestant, MetaEpisode
 from mage_jax.settings import PopulationSettings
 
 _NEWS = 0.25  # The weight of a step's result in a running score.
@@ -57,7 +57,7 @@ class Population:
         return normalised(weights | {snapshot(m.step): total * m.share for m in self.members})
 
     def record(self, played: Sequence[MetaEpisode]) -> "Population":
-        scores = collections.defaultdict(list)
+        scores: dict[Contestant, list[float]] = collections.defaultdict(list)
         for meta in played if self.members else ():
             scores[meta.matchup.opponent] += [outcome.score for outcome in meta.outcomes]
 
@@ -84,7 +84,7 @@ def _most_crowded(steps: Sequence[int]) -> int:
 
 
 def _priorities(members: Sequence[Member], matchmaking: str) -> Pool:
-    """Prioritised weights are 1 / rank, which needs no scale: those not yet met, then the hardest."""
+    """Prioritised weights are 1 / rank, which needs no scale: the unmet, then the hardest."""
     ranked = sorted(members, key=lambda member: (member.score is not None, member.score or 0))
     power = matchmaking == "prioritised"
     weights = {member.step: 1 / rank**power for rank, member in enumerate(ranked, start=1)}

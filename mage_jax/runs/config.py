@@ -93,7 +93,7 @@ def fields(kind: Any = Settings, prefix: str = "") -> Iterator[tuple[str, datacl
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         flat |= (
             flatten(value, f"{prefix}{name}.")

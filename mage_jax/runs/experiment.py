@@ -34,10 +34,12 @@ def with_absolute_paths(settings: Settings) -> Settings:
     if model.source != "tiny" and (folder := Path(model.source).expanduser()).is_dir():
         model = dataclasses.replace(model, source=str(folder.resolve()))
     game = dataclasses.replace(game, name=_with_absolute_file(game.name))
-    population, evaluation = (
-        dataclasses.replace(each, opponents=tuple(map(_with_absolute_file, each.opponents)))
+    training, held_out = (
+        tuple(map(_with_absolute_file, each.opponents))
         for each in (settings.population, settings.eval)
     )
+    population = dataclasses.replace(settings.population, opponents=training)
+    evaluation = dataclasses.replace(settings.eval, opponents=held_out)
     return dataclasses.replace(
         settings, model=model, game=game, population=population, eval=evaluation
     )

@@ -24,7 +24,7 @@ def configure_jax() -> None:
     if not any(Path("/dev").glob("accel*")) and not any(Path("/dev").glob("vfio/[0-9]*")):
         # Installed for `plan` on a machine without a TPU, libtpu would wait for a metadata server.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(cache / "mage_jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -41,7 +41,8 @@ class Journal:
             logging.getLogger(__name__).warning(
                 "Every advantage has been 0 for %d steps, so nothing is being learned: the members"
                 " of each group score alike. Read a transcript; then try a larger"
-                " rollout.group_size or rollout.temperature, rollout.constrained, or an easier game.",
+                " rollout.group_size or rollout.temperature, rollout.constrained, or an easier"
+                " game.",
                 _STEPS_WITHOUT_SIGNAL,
             )
 

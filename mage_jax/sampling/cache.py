@@ -35,7 +35,9 @@ def cache_layout(decoder: Decoder, geometry: Geometry) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, decoder.dtype, sharding=NamedSharding(decoder.mesh, spec))
 
 
-def attend_gathered(rows: Queries, geometry: Geometry, backend: attention.Backend) -> Attend:
+def attend_gathered(
+    rows: Queries, geometry: Geometry, decoder: Decoder, backend: attention.Backend
+) -> Attend:
     """Copies each row's pages out of the cache, and attends over them under the tree mask."""
     ends = jnp.repeat(rows.ends * geometry.page_size, geometry.page_size, axis=1)
     mask = attention.tree_mask(jnp.maximum(rows.nodes, 0), ends)
@@ -44,7 +46,7 @@ def attend_gathered(rows: Queries, geometry: Geometry, backend: attention.Backen
         queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         cache = _write(cache, keys, values, rows, layer * geometry.pages)
-        context = cache.at[layer * geometry.pages + rows.pages].get(mode="promise_in_bounds")
+        context = _read(cache, layer * geometry.pages + rows.pages, decoder)
         context = context.reshape(*ends.shape, keys.shape[2], 2, -1)
         return backend(queries, context[..., 0, :], context[..., 1, :], mask), cache
 
@@ -83,6 +85,19 @@ def attend_paged(rows: Queries, geometry: Geometry, decoder: Decoder) -> Attend:
         return mixed[:, None], cache
 
     return attend
+
+
+def _read(cache: jax.Array, pages: jax.Array, decoder: Decoder) -> jax.Array:
+    """`cache[pages]`. Unless a page is flat, the TPU compiler transposes the whole cache first."""
+
+    def read(cache: jax.Array, pages: jax.Array) -> jax.Array:
+        flat = cache.reshape(len(cache), -1, cache.shape[-1])
+        return flat.at[pages].get(mode="promise_in_bounds").reshape(pages.shape + cache.shape[1:])
+
+    axis = sharding.head_axis(decoder.architecture.kv_heads, decoder.mesh)
+    specs = (PartitionSpec(None, None, axis), PartitionSpec())
+    result = PartitionSpec(None, None, None, axis)
+    return jax.shard_map(read, mesh=decoder.mesh, in_specs=specs, out_specs=result)(cache, pages)
 
 
 def _write(

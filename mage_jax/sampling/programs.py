@@ -41,7 +41,8 @@ def prefill(
 ) -> tuple[jax.Array, jax.Array]:
     """Computes `rows` into the cache. Returns their hidden states [B, T, D] and the cache."""
     backend = attention.choose_backend(engine.attention, engine.decoder.mesh)
-    return _forward(engine, variables, cache, rows, attend_gathered(rows, engine.geometry, backend))
+    attend = attend_gathered(rows, engine.geometry, engine.decoder, backend)
+    return _forward(engine, variables, cache, rows, attend)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -67,7 +68,7 @@ def draw_choice(
     uniforms: jax.Array,
     how: Drawing,
 ) -> tuple[jax.Array, jax.Array]:
-    """An index into each hidden state's `allowed` [N, C] tokens, and all their log-probabilities."""
+    """An index into each row of `allowed` [N, C], and the log-probabilities of all its tokens."""
     scores = logits.choice_logits(hidden, engine.decoder.head(variables), allowed)
     return draw(scores, uniforms, how)[0], jax.nn.log_softmax(shape_logits(scores, how))
 
@@ -98,7 +99,7 @@ def decode(
         if engine.geometry.paged_kernel:
             attend = attend_paged(queries, engine.geometry, engine.decoder)
         else:
-            attend = attend_gathered(queries, engine.geometry, attention.plain)
+            attend = attend_gathered(queries, engine.geometry, engine.decoder, attention.plain)
         hidden, cache = _forward(engine, variables, cache, queries, attend)
         latest, logprob = draw_open(engine, variables, hidden, writable, rows.uniforms[step], how)
         tokens = tokens.at[step].set(jnp.where(active, latest, -1))
@@ -115,6 +116,6 @@ def decode(
 def _forward(
     engine: Engine, variables: Variables, cache: jax.Array, rows: Queries, attend: Any
 ) -> tuple[jax.Array, jax.Array]:
-    hidden, cache = engine.decoder.apply(variables, rows.tokens, rows.positions, attend, cache)
+    hidden, cache = engine.decoder.run(variables, rows.tokens, rows.positions, attend, cache)
     where = cache_layout(engine.decoder, engine.geometry).sharding
     return hidden, jax.lax.with_sharding_constraint(cache, where)

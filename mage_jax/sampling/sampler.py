@@ -150,7 +150,7 @@ class Sampler:
             for first in range(0, len(indices), self._geometry.rows):
                 batch = indices[first : first + self._geometry.rows]
                 count = self._geometry.row_bucket(len(batch))
-                uniforms = np.resize(np.float32([jobs[i].uniform() for i in batch]), count)
+                uniforms = np.resize([jobs[i].uniform() for i in batch], count).astype(np.float32)
                 draw(variables, [jobs[i] for i in batch], hidden[np.resize(batch, count)], uniforms)
 
     def _prefill(self, variables: Variables, jobs: Sequence[_Job]) -> np.ndarray:
