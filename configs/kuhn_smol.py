@@ -16,13 +16,13 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant not in ("", "free_text"):
         raise UserError(f"Unknown variant '{variant}'. kuhn_smol has only 'free_text'.")
     config = default_config()
-    config.steps = 70
+    config.steps = 50
     config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.model.lora_rank = 8
     config.game.name = "kuhn"
     config.population.opponents = kuhn.PAPER_POOL
 
-    config.rollout.groups = 256
+    config.rollout.groups = 512
     config.rollout.group_size = 4
     config.rollout.episodes = 2
     config.rollout.memory = "history"
@@ -31,8 +31,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.credit.per_episode_baselines = True
 
     config.optimizer.learning_rate = 5e-4
-    config.optimizer.final_rate_share = 0.3
-    config.optimizer.decay_steps = 70
+    config.optimizer.final_rate_share = 0.4
+    config.optimizer.decay_steps = 50
     config.loss.entropy_weight = 2.5
     config.loss.final_entropy_share = 0.2
 

@@ -92,10 +92,10 @@ class _NarratedTable(Table):
 
     def catch_up(self) -> None:
         """Tells whatever the viewer may know by now and has not been told."""
-        if self._watching:
-            self._tell_turns()
         if self._episode is None:
             return
+        if self._watching:
+            self._tell_turns()
         view = self._episode.view(self._viewer)
         for event in view.events[self._events_told :]:
             self.say(event)

@@ -184,7 +184,7 @@ def _terms(
 
 def _forward(objective: Objective, variables: Variables, rows: Batch) -> _Output:
     decoder = objective.decoder
-    backend = attention.choose_backend(objective.attention, decoder.mesh)
+    backend = attention.choose_backend(objective.attention, decoder.mesh, causal=True)
     mask = attention.tree_mask(jnp.arange(rows.ends.shape[1])[None], rows.ends)
 
     def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, *_: Any) -> Any:

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from mage_jax.models import sharding
+from mage_jax.models.products import softmax_product
 
 # (queries [B,T,H,E], keys [B,S,K,E], values [B,S,K,E], mask [B,T,S]) → [B,T,H,E]
 Backend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 KERNEL_MULTIPLE = 128  # The accelerators' kernels take lengths in multiples of this.
+_CPU_BLOCK, _MOST_CPU_BLOCKS = 128, 8  # Each block is compiled by itself.
 
 
 def tree_mask(nodes: jax.Array, ends: jax.Array) -> jax.Array:
@@ -35,6 +37,30 @@ def plain(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Arra
     mixed = jnp.einsum("bkgts,bske->bkgte", weights.astype(values.dtype), values)
     mixed = (mixed / weights.sum(axis=-1, keepdims=True)).astype(values.dtype)
     return mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape)
+
+
+def blocked(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, causal: bool = False
+) -> jax.Array:
+    """For a CPU: blocks of queries whose scores stay in its cache.
+
+    If `causal`, query i is node i, and a block skips the keys that come after it.
+    """
+    rows, length, _, size = queries.shape
+    kv_heads = keys.shape[2]
+    grouped = (queries * size**-0.5).reshape(rows, length, kv_heads, -1, size)
+    grouped = grouped.transpose(0, 2, 3, 1, 4)
+    keys, values = keys.transpose(0, 2, 3, 1), values.transpose(0, 2, 1, 3)
+    bias = jnp.where(mask, 0.0, -1e30)
+    step = max(_CPU_BLOCK, -(-length // _MOST_CPU_BLOCKS))
+    blocks = []
+    for start in range(0, length, step):
+        block, seen = slice(start, start + step), slice(start + step if causal else None)
+        asking = grouped[..., block, :]
+        flat = asking.reshape(rows, kv_heads, -1, size)
+        mixed = softmax_product(flat, keys[..., seen], values[..., seen, :], bias[:, block, seen])
+        blocks.append(mixed.reshape(asking.shape))
+    return jnp.concatenate(blocks, axis=3).transpose(0, 3, 1, 2, 4).reshape(queries.shape)
 
 
 def fused(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
@@ -82,12 +108,20 @@ def per_device(backend: Backend, mesh: Mesh, kv_heads: int) -> Backend:
 
 
 def fastest(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, *, mesh: Mesh
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    mask: jax.Array,
+    *,
+    mesh: Mesh,
+    causal: bool = False,
 ) -> jax.Array:
     """The device's own kernel if it takes these shapes, else `plain`."""
     platform, size = sharding.platform(mesh), queries.shape[-1]
     backend: Backend = plain
-    if all(length % KERNEL_MULTIPLE == 0 for length in mask.shape[1:]):
+    if platform == "cpu" and queries.dtype == jnp.float32:
+        backend = functools.partial(blocked, causal=causal)
+    elif all(length % KERNEL_MULTIPLE == 0 for length in mask.shape[1:]):
         if platform == "tpu" and size % 64 == 0:
             backend = per_device(splash, mesh, keys.shape[2])
         elif _has_cudnn(mesh) and queries.dtype == jnp.bfloat16 and size % 8 == 0 and size <= 128:
@@ -102,6 +136,6 @@ def _has_cudnn(mesh: Mesh) -> bool:
     return sharding.platform(mesh) == "gpu" and major.isdigit() and int(major) >= 8
 
 
-def choose_backend(name: str, mesh: Mesh) -> Backend:
-    """The back end for the config field `model.attention`."""
-    return plain if name == "plain" else functools.partial(fastest, mesh=mesh)
+def choose_backend(name: str, mesh: Mesh, causal: bool = False) -> Backend:
+    """The back end for the config field `model.attention`. For `causal`, see `blocked`."""
+    return plain if name == "plain" else functools.partial(fastest, mesh=mesh, causal=causal)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from mage_jax.models import rotary, sharding
 from mage_jax.models.architecture import Architecture
+from mage_jax.models.products import matmul
 
 Variables = dict[str, Any]
 # (queries [B,T,H,E], keys [B,T,K,E], values [B,T,K,E], cache, layer) → (mixed [B,T,H,E], cache)
@@ -52,7 +53,8 @@ class Linear(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         inputs, outputs = {self.axes[0]: x.shape[-1]}, {self.axes[1]: self.size}
         weight = _declare(self, "weight", nn.initializers.lecun_normal(), **inputs, **outputs)
-        y = x @ weight.astype(x.dtype)
+        rows, x = x.shape[:-1], x.reshape(-1, x.shape[-1])
+        y = matmul(x, weight.astype(x.dtype))
         if self.biased:
             y += _declare(self, "bias", nn.initializers.zeros, **outputs).astype(x.dtype)
         # Left out of the variables, the adapter is off: that is the starting model.
@@ -60,8 +62,9 @@ class Linear(nn.Module):
             like_peft = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
             a = self._adapter("a", like_peft, **inputs, rank=self.lora_rank)
             b = self._adapter("b", nn.initializers.zeros, rank=self.lora_rank, **outputs)
-            y += (x @ a.astype(x.dtype) * (self.lora_alpha / self.lora_rank)) @ b.astype(x.dtype)
-        return y
+            narrow = matmul(x, a.astype(x.dtype)) * (self.lora_alpha / self.lora_rank)
+            y += matmul(narrow, b.astype(x.dtype))
+        return y.reshape(*rows, self.size)
 
     def _adapter(self, name: str, init: Callable, **axes: int) -> jax.Array:
         def create() -> Any:

@@ -92,3 +92,8 @@ def test_the_cudnn_call_means_plain_attention(monkeypatch):
 def test_cudnn_matches_plain_attention(queries, keys):
     backend = attention.per_device(attention.fused, toy.mesh(), kv_heads=2)
     assert_matches_plain(backend, inputs(queries, keys, dtype=jnp.bfloat16), tolerance=2e-2)
+
+
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(300, 300, True), (160, 256, False)])
+def test_blocked_attention_matches_plain_attention(queries, keys, causal):
+    assert_matches_plain(functools.partial(attention.blocked, causal=causal), inputs(queries, keys))

@@ -1,0 +1,73 @@
+"""Matrix products whose backward passes suit XLA's CPU back end.
+
+The gradient of a product's right factor sums over rows, and a CPU's fast kernels need one factor
+transposed for that. JAX always picks the incoming gradient. These pick the smaller one, which for
+an adapter or for attention is ten to a hundred times smaller.
+"""
+
+import jax
+import jax.numpy as jnp
+
+_Pair = tuple[jax.Array, jax.Array]
+
+
+def _transposed_product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """leftᵀ·right."""
+    keep = jax.lax.optimization_barrier  # Or the compiler folds the transposes back in.
+    if left.shape[-1] <= right.shape[-1]:
+        return keep(left.mT) @ right
+    return keep(keep(right.mT) @ left).mT
+
+
+@jax.custom_vjp
+def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left @ right`, for two matrices."""
+    return left @ right
+
+
+def _matmul_backward(saved: _Pair, pull: jax.Array) -> _Pair:
+    left, right = saved
+    return pull @ right.mT, jax.lax.platform_dependent(
+        left, pull, cpu=_transposed_product, default=lambda left, pull: left.mT @ pull
+    )
+
+
+matmul.defvjp(lambda left, right: (left @ right, (left, right)), _matmul_backward)
+
+
+@jax.custom_vjp
+def softmax_product(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array
+) -> jax.Array:
+    """softmax(queries·keys + bias)·values.
+
+    Args:
+      queries: [B, K, G·T, E], the G query heads of each KV head one after the other.
+      keys: [B, K, E, S].
+      values: [B, K, S, E].
+      bias: [B, T, S], a constant.
+    """
+    return _softmax_forward(queries, keys, values, bias)[0]
+
+
+def _softmax_forward(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    scores = queries @ keys
+    by_head = scores.reshape(*scores.shape[:2], -1, *bias.shape[1:])
+    scores = (by_head + bias[:, None, None]).reshape(scores.shape)
+    weights = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
+    scale = 1 / weights.sum(axis=-1, keepdims=True)  # Cheaper to apply to the narrow result.
+    mixed = weights @ values * scale
+    return mixed, (queries, keys, values, weights, scale, mixed)
+
+
+def _softmax_backward(saved: tuple[jax.Array, ...], pull: jax.Array) -> tuple:
+    queries, keys, values, weights, scale, mixed = saved
+    pull *= scale
+    scores = weights * (pull @ values.mT - (pull * mixed).sum(axis=-1, keepdims=True))
+    pulls = _transposed_product(queries, scores), _transposed_product(weights, pull)
+    return scores @ keys.mT, *pulls, None
+
+
+softmax_product.defvjp(_softmax_forward, _softmax_backward)
