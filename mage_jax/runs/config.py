@@ -52,7 +52,7 @@ def get_config(name: str) -> ConfigDict:
     if not source.isidentifier():  # A file, in whose path there may be colons too.
         stem, colon, argument = name.partition(".py:")
         source = f"{stem}.py" if colon else name
-    path = Path(source).expanduser() if source.endswith(".py") else _preset_path(source)
+    path = Path(source).expanduser() if source.lower().endswith(".py") else _preset_path(source)
     if not path.is_file():
         raise UserError(f"There is no config file at '{source}'.")
     try:

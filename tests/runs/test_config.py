@@ -150,6 +150,12 @@ def test_a_config_file_opens_by_any_kind_of_path(folder, tmp_path, monkeypatch):
         assert get_config(path).steps == 7
 
 
+def test_a_config_file_saved_on_windows_opens(tmp_path):
+    text = f"{HEAD}    config.model.source = 'été'\n    return config\n"
+    (tmp_path / "MINE.PY").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert get_config(str(tmp_path / "MINE.PY")).model.source == "été"
+
+
 def test_a_config_file_gets_its_argument_whole(tmp_path):
     path = tmp_path / "echo.py"
     path.write_text(
