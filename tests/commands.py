@@ -64,14 +64,19 @@ class Result:
         return self.stderr.partition("mage-jax: ")[2].strip()
 
 
-def call(*arguments, devices=1):
-    """Runs the command in this process, which saves importing JAX and tracing again."""
+def only_devices(count):
+    """A context in which a run sees just so many of this process's devices."""
     import jax
 
+    visible = jax.devices()[:count]
+    return mock.patch.multiple(jax, devices=lambda *_: visible, local_devices=lambda *_: visible)
+
+
+def call(*arguments, devices=1):
+    """Runs the command in this process, which saves importing JAX and tracing again."""
     stdout, stderr = io.StringIO(), io.StringIO()
-    visible = jax.devices()[:devices]
     with (
-        mock.patch.multiple(jax, devices=lambda *_: visible, local_devices=lambda *_: visible),
+        only_devices(devices),
         contextlib.redirect_stdout(stdout),
         contextlib.redirect_stderr(stderr),
     ):

@@ -13,10 +13,10 @@ from tensorboardX.record_writer import masked_crc32c
 import mage_jax
 from mage_jax.runs.config import freeze
 from tests.commands import (
-    SMALL,
     call,
     checkpoint_steps,
     get_config,
+    only_devices,
     read_lines,
     train,
     untimed_metrics,
@@ -153,9 +153,7 @@ def test_a_run_whose_members_always_score_alike_says_that_it_learns_nothing(tmp_
     assert messages.count("nothing is being learned") == 1
 
 
-def test_the_python_interface_does_what_the_command_does(workdir, tmp_path, monkeypatch):
-    for name in ("devices", "local_devices"):
-        monkeypatch.setattr(jax, name, lambda one=jax.devices()[:1]: one)
-    evaluation = mage_jax.train(mage_jax.get_config(SMALL.removeprefix("--config=")), tmp_path)
+def test_the_python_interface_does_what_the_command_does(workdir, tmp_path):
+    with only_devices(1):
+        assert mage_jax.train(get_config(), tmp_path) == mage_jax.evaluate(workdir)
     assert untimed_metrics(tmp_path) == untimed_metrics(workdir)
-    assert mage_jax.evaluate(workdir) == evaluation
