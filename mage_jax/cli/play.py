@@ -133,7 +133,8 @@ class _NarratedTable(Table):
 
     def _tell_turns(self) -> None:
         for turn in self._turns[self._turns_told :]:
-            text = self._codec.decode(turn.response.tokens)
+            # Set in, so that the agent's lines cannot be taken for the game's.
+            text = self._codec.decode(turn.response.tokens).strip().replace("\n", "\n  | ")
             if turn.kind == "reflect":
                 self.say(f"The agent's reflection before this episode: {text}", "magenta")
             elif not self._rollout.constrained:  # A bare action is among the events already.

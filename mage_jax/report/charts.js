@@ -5,7 +5,8 @@
 
   function layout(figure, chart) {
     const hero = figure.classList.contains("hero");
-    const axis = { gridcolor: rule, zerolinecolor: rule, automargin: true };
+    const axis = { gridcolor: rule, zerolinecolor: rule, automargin: true, ticklabelstandoff: 6 };
+    const title = (text) => ({ text, standoff: 10, font: { size: hero ? 14 : 11 } });
     const episodes = Math.max(0, ...chart.traces.map((trace) => trace.x.length));
     const beside = hero && figure.clientWidth > 760;
     return {
@@ -13,7 +14,7 @@
       margin: { l: 8, r: 8, t: 12, b: 8 },
       xaxis: {
         ...axis,
-        title: { text: chart.x, standoff: 8 },
+        title: title(chart.x),
         showgrid: false,
         zeroline: false,
         ...(hero && { dtick: Math.ceil(episodes / 20) }),
@@ -23,10 +24,13 @@
         exponentformat: "e",
         minexponent: 4,
         hoverformat: ".4~g",
-        ...(hero && { title: { text: "mean score", standoff: 12 } }),
+        ...(hero && { title: title("mean score") }),
       },
       showlegend: !figure.closest(".shared-legend"),
-      legend: beside ? { x: 1.02, y: 0.5 } : { orientation: "h", y: 1.02, yanchor: "bottom" },
+      legend: {
+        tracegroupgap: 2,
+        ...(beside ? { x: 1.02, y: 0.5 } : { orientation: "h", y: 1.02, yanchor: "bottom" }),
+      },
       hovermode: "x unified",
       hoverlabel: { namelength: -1, bordercolor: rule },
     };

@@ -19,6 +19,7 @@ _COLOURS = (
     "#dc2626", "#65a30d", "#7c3aed", "#92400e", "#db2777", "#0f172a",
 )  # fmt: skip
 _SCORE_POINTS, _HEALTH_POINTS, _RECENT_STEPS = 30, 300, 10
+_SNAPSHOT = "opponent/snapshot:"
 _YARDSTICKS = {
     "best_possible": ("best possible", "dash"),
     "memoryless": ("best without memory", "solid"),
@@ -56,12 +57,15 @@ def colour(index: int) -> str:
 def adaptation(variants: Sequence[Variant]) -> Chart:
     """Score by episode, with each game's yardsticks and each variant's memory control."""
     traces = _yardsticks(variants)
+    steps = {each["step"] for variant in variants for each in variant.latest_evaluations()}
     for index, variant in enumerate(variants):
         evaluations, tint = variant.latest_evaluations(), colour(index)
         name = variant.label if len(variants) > 1 else "agent"
         scores = by_episode(evaluations, POOL, "score", "stderr")
         if not evaluations:
             name, scores = f"{name} (in training, not evaluated yet)", _recent_scores(variant.runs)
+        elif len(steps) > 1:
+            name += f" (step {', '.join(map(str, sorted({e['step'] for e in evaluations})))})"
         if control := by_episode(evaluations, POOL, "control"):
             label = "with unrelated memory" if len(variants) == 1 else f"{name}, unrelated memory"
             style = {"line": {"color": tint, "width": 2, "dash": "dot"}, "marker": {"size": 6}}
@@ -74,7 +78,8 @@ def adaptation(variants: Sequence[Variant]) -> Chart:
         bars = {"error_y": {"array": errors, "visible": any(errors)}, "legendrank": index}
         style = {"line": {"color": tint, "width": 3}, "marker": {"size": 10}}
         traces.append(_line(name, scores, tint) | style | bars)
-    return Chart("Score by episode", traces, x="episode")
+    when = f", after step {min(steps)}" if len(steps) == 1 else ""
+    return Chart(f"Score by episode{when}", traces, x="episode")
 
 
 def _yardsticks(variants: Sequence[Variant]) -> list[Trace]:
@@ -107,7 +112,7 @@ def _recent_scores(runs: Sequence[Run]) -> dict[int, Estimate]:
 def training(variants: Sequence[Variant]) -> list[Chart]:
     """One variant's episodes share a chart. Several variants get a chart for each episode."""
     evaluated = [[_evaluated_scores(run) for run in variant.runs] for variant in variants]
-    trained = [[run.metrics for run in variant.runs] for variant in variants]
+    trained = [[_snapshots_as_one(run.metrics) for run in variant.runs] for variant in variants]
     families = [
         ("Training score", "score/", trained),
         ("Training success", "success/", trained),
@@ -160,6 +165,16 @@ def _evaluated_scores(run: Run) -> Series:
         }
         for step, evaluation in run.evaluations.items()
     }
+
+
+def _snapshots_as_one(metrics: Series) -> Series:
+    """A league meets dozens of snapshots, each for a few steps, which would bury the chart."""
+    rows = {}
+    for step, row in metrics.items():
+        rows[step] = {name: value for name, value in row.items() if not name.startswith(_SNAPSHOT)}
+        if scores := [value for name, value in row.items() if name.startswith(_SNAPSHOT)]:
+            rows[step]["opponent/snapshots"] = statistics.fmean(scores)
+    return rows
 
 
 def _bin_width(sources: Sequence[Sequence[Series]], points: int) -> int:

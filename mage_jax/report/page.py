@@ -20,7 +20,7 @@ _SIGNATURE = "<!doctype html>\n<!-- Written by mage-jax report, which may replac
 
 
 def write_report(workdirs: Sequence[str | os.PathLike], to: str | None = None) -> epath.Path:
-    """Writes to `to`, or else to report.html: in a single local run's folder, or the current one."""
+    """Without `to`, report.html goes in a single local run's folder, or else the current one."""
     runs = read_runs(workdirs)
     if to is None:
         root = runs[0].workdir.root
