@@ -124,9 +124,14 @@ def make_plan(settings: Settings, placement: Placement, limit_bytes: int) -> Pla
     return Plan(limit_bytes, resident, temporaries, seconds, full_rows * hosts)
 
 
+def device_limit() -> int | None:
+    """The bytes that JAX may use on each of this host's devices. A CPU states no limit."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
 def check_fit(settings: Settings, placement: Placement) -> None:
     """Plans on the real devices, if they have a limit, so that a run fails now and not hours in."""
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+    if limit := device_limit():
         plan = make_plan(settings, placement, limit)
         if not plan.fits:
             raise UserError(
