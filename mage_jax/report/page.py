@@ -65,8 +65,8 @@ def _render(runs: Sequence[Run]) -> str:
         always_zero=always_zero,
         opponents=[table for table in map(opponent_table, variants) if table],
         archive=pack_transcripts(runs),
-        style=_asset("report.css"),
-        scripts=[get_plotlyjs(), _asset("charts.js"), _asset("reader.js")],
+        plotly=get_plotlyjs(),
+        asset=_asset,
     )
 
 
