@@ -78,6 +78,7 @@ class _NarratedTable(Table):
             rollout = dataclasses.replace(rollout, stop_on_success=False)
         super().__init__(experiment.game, rollout, experiment.codec)
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._experiment = experiment
         self._matchup = matchup
         self._viewer = matchup.seat if self._watching else 1 - matchup.seat
         self._scores: list[float] = []
@@ -109,19 +110,21 @@ class _NarratedTable(Table):
             each = ", ".join(f"{score:+g}" for score in self._scores)
             self.say(f"The agent's scores: {each}. In all: {sum(self._scores):+g}.", "bold")
 
-    def _seat(self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory) -> Player:
+    def fill_seat(
+        self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory
+    ) -> Player:
         if contestant == _PERSON:
             return ScriptedPlayer(_Person(self.catch_up, self.say), seed, 0)
-        return super()._seat(contestant, matchup, seed, memory)
+        return super().fill_seat(contestant, matchup, seed, memory)
 
-    def _play_episode(
+    def play_episode(
         self, episode: Episode, players: dict[int, Player], seat: int
     ) -> Playing[Outcome]:
         self.say(f"\nEpisode {len(self._scores) + 1} of {len(self._matchup.starts)}", "bold")
         self._episode, self._turns = episode, players[seat].turns
         self._events_told, self._situation_told = 0, ""
         self.catch_up()
-        outcome = yield from super()._play_episode(episode, players, seat)
+        outcome = yield from super().play_episode(episode, players, seat)
         self.catch_up()
         self._episode = None
         if episode.to_move() is not None:
@@ -134,10 +137,14 @@ class _NarratedTable(Table):
     def _tell_turns(self) -> None:
         for turn in self._turns[self._turns_told :]:
             # Set in, so that the agent's lines cannot be taken for the game's.
-            text = self._codec.decode(turn.response.tokens).strip().replace("\n", "\n  | ")
+            text = (
+                self._experiment.codec.decode(turn.response.tokens).strip().replace("\n", "\n  | ")
+            )
             if turn.kind == "reflect":
                 self.say(f"The agent's reflection before this episode: {text}", "magenta")
-            elif not self._rollout.constrained:  # A bare action is among the events already.
+            elif (
+                not self._experiment.settings.rollout.constrained
+            ):  # A bare action is among the events already.
                 label = (
                     "The agent wrote, with no legal action" if turn.invalid else "The agent wrote"
                 )

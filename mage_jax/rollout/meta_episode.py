@@ -16,7 +16,10 @@ Player = ModelPlayer | ScriptedPlayer
 
 
 class Table:
-    """One game under one protocol, at which any number of meta-episodes can be in progress."""
+    """One game under one protocol, at which any number of meta-episodes can be in progress.
+
+    A subclass can seat other kinds of player with `fill_seat`, or watch with `play_episode`.
+    """
 
     def __init__(self, game: Game, rollout: RolloutSettings, codec: Codec) -> None:
         self._game = game
@@ -27,17 +30,17 @@ class Table:
 
     def play(self, matchup: Matchup) -> Playing[MetaEpisode]:
         seat = matchup.seat
-        agent = self._seat(matchup.agent, matchup, matchup.member_seed, matchup.memory)
+        agent = self.fill_seat(matchup.agent, matchup, matchup.member_seed, matchup.memory)
         players = {seat: agent}
         if self._game.seats == 2:
             shared = matchup.group_seed if matchup.opponent.scripted else matchup.member_seed
             seed = seeds.derive(shared, "opponent")
-            players[1 - seat] = self._seat(matchup.opponent, matchup, seed, ())
+            players[1 - seat] = self.fill_seat(matchup.opponent, matchup, seed, ())
 
         outcomes = []
         for number, start in enumerate(matchup.starts, start=1):
             with contextlib.closing(self._game.start(start, matchup.held_out)) as episode:
-                outcome = yield from self._play_episode(episode, players, seat)
+                outcome = yield from self.play_episode(episode, players, seat)
                 views = {each: episode.view(each) for each in players}
             outcomes.append(outcome)
             if number == len(matchup.starts) or (self._rollout.stop_on_success and outcome.success):
@@ -46,14 +49,16 @@ class Table:
                 yield from player.remember(views[each])
         return MetaEpisode(matchup, tuple(agent.turns), tuple(outcomes), agent.memory)
 
-    def _seat(self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory) -> Player:
+    def fill_seat(
+        self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory
+    ) -> Player:
         if contestant.scripted:
             return ScriptedPlayer(self._script(contestant.name), seed, len(matchup.memory))
         return ModelPlayer(
             contestant.name, seed, self._rollout, self._prompter, self._codec, memory
         )
 
-    def _play_episode(
+    def play_episode(
         self, episode: Episode, players: dict[int, Player], seat: int
     ) -> Playing[Outcome]:
         """Plays to the end, or until a seat is out of turns, and returns the agent's outcome."""
