@@ -82,6 +82,8 @@ def get_config(argument: str) -> ConfigDict:
     config.sampler.round_tokens = 64
 
     config.eval.every = 10
+    if recipe.opponents:  # Tasks count for each opponent and seat; the paper has 128 in all.
+        config.eval.tasks = 16
     config.eval.opponents = recipe.held_out
     config.eval.temperature = 0.7
     config.eval.top_p = 0.8

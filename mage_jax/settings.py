@@ -29,7 +29,7 @@ class TinySettings:
 class ModelSettings:
     source: str = setting(
         "tiny",
-        "A Hugging Face id or folder (Qwen3, Qwen2 or Llama), or `tiny` for a small random model.",
+        "A Hugging Face id, folder or `gs://` URL (Qwen3, Qwen2, Llama), or `tiny` for a random one.",
     )
     random_weights: bool = setting(
         False, "Keep the source's architecture, but start at random with the tiny tokenizer."
@@ -37,7 +37,9 @@ class ModelSettings:
     tiny: TinySettings = part(TinySettings)
     lora_rank: int = setting(0, "Rank of the LoRA adapter; 0 trains every weight.", least=0)
     lora_alpha: float = setting(16.0, "The adapter is scaled by alpha / rank.", above=0)
-    thinking: bool = setting(True, "`enable_thinking`, for chat templates that have it.")
+    thinking: bool = setting(
+        True, "`enable_thinking`, for chat templates that have it; off if `rollout.constrained`."
+    )
     dtype: str = setting(
         "auto",
         "Type of the arithmetic; `auto` is float32 on a CPU, else bfloat16. Trained weights are"
@@ -165,7 +167,7 @@ class OptimizerSettings:
     learning_rate: float = setting(1e-6, "AdamW's learning rate.", least=0)
     final_rate_share: float = setting(1.0, "Share of it left after `decay_steps`.", least=0)
     decay_steps: int = setting(
-        1, "Steps over which the rate and the entropy weight change linearly.", least=1
+        0, "Steps over which the rate and the entropy weight change linearly; 0 is never.", least=0
     )
     weight_decay: float = setting(0.01, "AdamW's weight decay.", least=0)
     max_gradient_norm: float = setting(1.0, "The gradient is clipped to this norm.", above=0)

@@ -35,7 +35,7 @@ class Rates:
 def rates_at(step: int, settings: Settings) -> Rates:
     """The rates of training step `step`, from 1. They ignore `steps`, so a run can be extended."""
     optimizer, loss = settings.optimizer, settings.loss
-    progress = min((step - 1) / optimizer.decay_steps, 1.0)
+    progress = min((step - 1) / optimizer.decay_steps, 1.0) if optimizer.decay_steps else 0.0
     return Rates(
         optimizer.learning_rate * (1 + progress * (optimizer.final_rate_share - 1)),
         loss.entropy_weight * (1 + progress * (loss.final_entropy_share - 1)),

@@ -1,6 +1,7 @@
 """Attention under a prefix-tree mask, with a back end for each kind of device."""
 
 import functools
+import logging
 from collections.abc import Callable
 
 import chex
@@ -124,16 +125,26 @@ def fastest(
     elif all(length % KERNEL_MULTIPLE == 0 for length in mask.shape[1:]):
         if platform == "tpu" and size % 64 == 0:
             backend = per_device(splash, mesh, keys.shape[2])
-        elif _has_cudnn(mesh) and queries.dtype == jnp.bfloat16 and size % 8 == 0 and size <= 128:
+        elif platform == "gpu" and queries.dtype == jnp.bfloat16 and _cudnn_takes(size):
             backend = per_device(fused, mesh, keys.shape[2])
     return backend(queries, keys, values, mask)
 
 
-def _has_cudnn(mesh: Mesh) -> bool:
-    """cuDNN's flash attention needs an NVIDIA card of the Ampere generation or later."""
-    capability = str(getattr(mesh.devices.flat[0], "compute_capability", ""))
-    major = capability.partition(".")[0]
-    return sharding.platform(mesh) == "gpu" and major.isdigit() and int(major) >= 8
+@functools.cache
+def _cudnn_takes(head_size: int) -> bool:
+    """What cuDNN accepts depends on the card and on its version, so compile a small case and see."""
+    queries, keys = (
+        jax.ShapeDtypeStruct((2, KERNEL_MULTIPLE, heads, head_size), jnp.bfloat16)
+        for heads in (4, 2)
+    )
+    mask = jax.ShapeDtypeStruct((2, KERNEL_MULTIPLE, KERNEL_MULTIPLE), bool)
+    gradient = jax.grad(lambda *inputs: fused(*inputs).sum(), argnums=(0, 1, 2))
+    try:
+        jax.jit(gradient).lower(queries, keys, keys, mask).compile()
+    except (RuntimeError, ValueError) as error:
+        logging.getLogger(__name__).warning("Using plain attention, as cuDNN refused: %s", error)
+        return False
+    return True
 
 
 def choose_backend(name: str, mesh: Mesh, causal: bool = False) -> Backend:

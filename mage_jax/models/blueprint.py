@@ -36,7 +36,8 @@ def make_blueprint(settings: Settings, game: Game) -> Blueprint:
         folder = hub.fetch(model.source, hub.TEXT_FILES)
         architecture = hub.read_architecture(folder)
         revision = hub.revision_of(model.source, folder)
-        return Blueprint(architecture, hub.read_chat(folder, model.thinking), revision)
+        thinking = model.thinking and not settings.rollout.constrained
+        return Blueprint(architecture, hub.read_chat(folder, thinking), revision)
     scenes = rehearse(game, settings.rollout, _REHEARSED_EPISODES)
     chat = _chat_for(scenes, settings.rollout.note_words)
     if model.source == "tiny":

@@ -1,21 +1,31 @@
 """Finds a Hugging Face model, on the hub or in a folder, and reads all but its weights."""
 
 import json
+import os
+import shutil
+import urllib.parse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from etils import epath
 
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import Architecture, from_config
 from mage_jax.rollout.chat import ChatFormat
 
-TEXT_FILES = ["config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json"]
-TEXT_FILES += ["added_tokens.json", "chat_template.jinja", "vocab.json", "merges.txt"]
-WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+TEXT_FILES = (
+    *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer*"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+)
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 _MESSAGE = "MAGEJAXMESSAGE"
 
 
-def fetch(source: str, files: list[str], revision: str | None = None) -> Path:
-    """The folder `source`, or one that holds these `files` of that hub model."""
+def fetch(source: str, files: Sequence[str], revision: str | None = None) -> Path:
+    """The folder `source`, or one that holds these `files` of that hub model or bucket folder."""
+    if "://" in source:
+        return copy_to_cache(epath.Path(source), files)
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
@@ -26,7 +36,7 @@ def fetch(source: str, files: list[str], revision: str | None = None) -> Path:
 
     try:
         return Path(
-            huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=files)
+            huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=list(files))
         )
     except errors.GatedRepoError as error:
         raise UserError(
@@ -44,9 +54,34 @@ def fetch(source: str, files: list[str], revision: str | None = None) -> Path:
         ) from error
 
 
+def copy_to_cache(remote: epath.Path, files: Sequence[str]) -> Path:
+    """A local copy of these `files`, since safetensors and transformers read only from a disk."""
+    found = [path for pattern in files for path in remote.glob(pattern)]
+    if not found:
+        raise UserError(f"There is no model at '{remote}'.")
+    folder = cache_folder() / "models" / urllib.parse.quote(str(remote), safe="")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in found:
+        local, stat = folder / path.name, path.stat()
+        if not local.exists() or (local.stat().st_size, local.stat().st_mtime) != (
+            stat.length,
+            stat.mtime,
+        ):
+            partial = folder / f"{path.name}.{os.getpid()}.partial"
+            with path.open("rb") as reading, partial.open("wb") as writing:
+                shutil.copyfileobj(reading, writing, 2**24)
+            os.utime(partial, (stat.mtime, stat.mtime))
+            partial.replace(local)
+    return folder
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mage_jax"
+
+
 def revision_of(source: str, folder: Path) -> str | None:
     """The commit of a fetched hub model, which names its folder in the cache."""
-    return None if Path(source).expanduser().is_dir() else folder.name
+    return None if "://" in source or Path(source).expanduser().is_dir() else folder.name
 
 
 def read_json(path: Path) -> dict[str, Any]:

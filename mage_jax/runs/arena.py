@@ -17,6 +17,8 @@ from mage_jax.runs.model import Model
 from mage_jax.sampling.drawing import Drawing
 from mage_jax.sampling.sampler import Sampler
 
+_LONGEST_RUN = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Arena:
@@ -31,13 +33,17 @@ class Arena:
     ) -> list[MetaEpisode]:
         """Raises `Stopped` on every host if a signal has reached any of them."""
         host, count = jax.process_index(), jax.process_count()
-        share = matchups[len(matchups) * host // count : len(matchups) * (host + 1) // count]
+        # Dealing short runs keeps most groups whole, and spreads the slow opponents over the hosts.
+        run = max(1, min(_LONGEST_RUN, len(matchups) // count))
+        owners = [index // run % count for index in range(len(matchups))]
+        share = [each for each, owner in zip(matchups, owners, strict=True) if owner == host]
         with hosts.failing_together(RunError, UserError), self.sampler.serving(policies, how):
             played = self.games.play(share, self.sampler.round, lambda: bool(self.stop.signal))
         results = hosts.all_gather((self.stop.signal, played or []))
         if signal := max(signal for signal, _ in results):
             raise Stopped(signal)
-        return [meta for _, played in results for meta in played]
+        shares = [iter(played) for _, played in results]
+        return [next(shares[owner]) for owner in owners]
 
 
 @contextlib.contextmanager

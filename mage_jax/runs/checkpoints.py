@@ -1,6 +1,7 @@
 """Numbered bundles of arrays and JSON, through Orbax. No other module knows Orbax's API."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,11 @@ from mage_jax.errors import RunError
 
 _NOTES = "notes"
 _BARRIER_SECONDS = 1200
+# Failures of the network, of permissions or of memory, which must never cost a good checkpoint.
+_PASSING = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
+    "|(Permission|Memory|Timeout|Connection|Http|Refresh)Error"
+)
 
 
 class Damaged(Exception):
@@ -64,7 +70,13 @@ class Store:
             bundle = self._manager.restore(step, args=ocp.args.Composite(**items))
         except Exception as error:  # Orbax and TensorStore raise plain `Exception`s too.
             reason = str(error).strip().partition("\n")[0][:200]
-            raise Damaged(f"Cannot read {self.folder / str(step)}: {reason}") from error
+            problem = f"Cannot read {self.folder / str(step)}: {reason}"
+            if _PASSING.search(f"{type(error).__name__}: {error}"):
+                raise RunError(f"{problem}. The files may well be whole; try again.") from error
+            # Hosts may disagree on this, and the others are waiting inside Orbax.
+            if jax.process_count() > 1:
+                raise RunError(f"{problem}. If it is damaged, remove it to go back.") from error
+            raise Damaged(problem) from error
         return {name: jax.block_until_ready(bundle[name]) for name in layouts}, bundle[_NOTES]
 
     def delete(self, step: int) -> None:

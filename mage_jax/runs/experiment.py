@@ -1,14 +1,14 @@
 """Checks a config against its game and model, before anything is compiled or written."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from mage_jax.errors import UserError
 from mage_jax.games.loading import load_game, load_opponent
 from mage_jax.games.protocol import Game
-from mage_jax.models import hub
-from mage_jax.models.blueprint import Blueprint, make_blueprint, starts_at_random
+from mage_jax.models.blueprint import Blueprint, make_blueprint
 from mage_jax.population.pool import SNAPSHOTS, parse_pool
 from mage_jax.rollout.chat import Codec
 from mage_jax.rollout.records import NOBODY, Contestant
@@ -46,6 +46,10 @@ def with_absolute_paths(settings: Settings) -> Settings:
 
 
 def _with_absolute_file(name: str) -> str:
+    if match := re.fullmatch(r"(run|model):(.*?)((?:@\d+)?(?:=[^=]*)?)", name):
+        kind, where, rest = match.groups()
+        folder = Path(where).expanduser()
+        return f"{kind}:{folder.resolve()}{rest}" if where and folder.is_dir() else name
     file, _, rest = name.rpartition(":")
     return f"{Path(file).expanduser().resolve()}:{rest}" if file.endswith(".py") else name
 
@@ -54,6 +58,7 @@ def prepare(settings: Settings, blueprint: Blueprint | None = None) -> Experimen
     """`blueprint` is the one that a run has stored; without it, `settings.model` is resolved."""
     game = load_game(settings.game.name, settings.game.options)
     _check_opponents(settings, game)
+    _check_schedules(settings)
     blueprint = blueprint or make_blueprint(settings, game)
     rollout, codec = settings.rollout, Codec(blueprint.chat)
     check_budgets(rehearse(game, rollout, _REHEARSED_EPISODES), rollout, codec)
@@ -73,8 +78,6 @@ def prepare(settings: Settings, blueprint: Blueprint | None = None) -> Experimen
             f"learner.row_tokens is {settings.learner.row_tokens}, but one prompt and response can"
             f" take {length}. Raise it, or set it to 0."
         )
-    if not starts_at_random(settings.model):
-        hub.fetch(settings.model.source, hub.WEIGHT_FILES, blueprint.revision)
     return Experiment(settings, game, blueprint, codec)
 
 
@@ -82,6 +85,14 @@ def check_scripts(game: Game, contestants: Iterable[Contestant]) -> None:
     for contestant in contestants:
         if contestant.scripted and contestant is not NOBODY:  # A user's 'none' only equals it.
             load_opponent(game, contestant.name)
+
+
+def _check_schedules(settings: Settings) -> None:
+    shares = (settings.optimizer.final_rate_share, settings.loss.final_entropy_share)
+    if shares != (1, 1) and not settings.optimizer.decay_steps:
+        raise UserError(
+            "optimizer.final_rate_share and loss.final_entropy_share need optimizer.decay_steps."
+        )
 
 
 def _check_opponents(settings: Settings, game: Game) -> None:

@@ -14,20 +14,23 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from mage_jax.forest import bucket
+from mage_jax.models.hub import cache_folder
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 60
 
 
-def configure_jax() -> None:
-    """Turns on the persistent compilation cache, unless the user has set up their own."""
+def configure_jax(shared_cache: os.PathLike | None = None) -> None:
+    """Turns on the persistent compilation cache, unless the user has set up their own.
+
+    Only host 0 writes to it, and a preempted host loses its disk, so a pod needs a `shared_cache`.
+    """
     if not any(Path("/dev").glob("accel*")) and not any(Path("/dev").glob("vfio/[0-9]*")):
         # Installed for `plan` on a machine without a TPU, libtpu would wait for a metadata server.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(cache / "mage_jax"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.config.update("jax_compilation_cache_dir", str(shared_cache or cache_folder() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if shared_cache else 0)
 
 
 def join(coordinator: str, hosts: int, host_id: int) -> None:

@@ -17,6 +17,7 @@ from mage_jax.sampling.sampler import Usage
 PEAK_TERAFLOPS = {
     "v4": 275, "v5 lite": 197, "v5e": 197, "v5": 459, "v6": 918,
     "H100 PCIe": 756, "H100": 989, "H200": 989, "A100": 312,
+    "A10G": 70, "A10": 125, "L40S": 362, "L40": 181, "L4": 121, "RTX 4090": 165, "RTX 3090": 71,
 }  # fmt: skip
 
 

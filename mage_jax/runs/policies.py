@@ -1,4 +1,4 @@
-"""Puts the weights behind contestants' names on the devices, and keeps only those in use there."""
+"""Puts the weights behind contestants' names on the devices, where new snapshots replace the old."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -30,11 +30,14 @@ class Policies:
         """The sampler's variables for the models among `contestants`. `trained` is the agent's."""
         names = {each.name for each in contestants if not each.scripted}
         current = names & {AGENT.name, MIRROR.name}
-        self._resident = {name: self._resident[name] for name in names & self._resident.keys()}
+        if snapshots := {name for name in names if name.startswith("snapshot:")}:
+            for name in [each for each in self._resident if each.startswith("snapshot:")]:
+                if name not in snapshots:
+                    del self._resident[name]
         for name in sorted(names - current - self._resident.keys()):
             self._resident[name] = self._read(name)
         agent = dict.fromkeys(current, self._model.policy(trained)) if current else {}
-        return self._resident | agent
+        return {name: self._resident[name] for name in names - current} | agent
 
     def check(self) -> None:
         """Loads each model from elsewhere that the config names, so that a bad one fails now."""

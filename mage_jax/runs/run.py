@@ -12,7 +12,7 @@ from mage_jax.learning import update
 from mage_jax.learning.learner import Learner
 from mage_jax.planning.memory import check_fit
 from mage_jax.population.membership import Population
-from mage_jax.runs import hosts, lock
+from mage_jax.runs import hosts, lock, storage
 from mage_jax.runs.arena import Arena, open_arena
 from mage_jax.runs.checkpoints import Damaged, Store
 from mage_jax.runs.experiment import Experiment, prepare, with_absolute_paths
@@ -66,7 +66,7 @@ class Run:
 @contextlib.contextmanager
 def open_run(settings: Settings, workdir: Workdir) -> Iterator[Run]:
     """Nothing is written until the config has passed every check and the weights have loaded."""
-    hosts.configure_jax()
+    hosts.configure_jax(workdir.compilation_cache if storage.is_bucket(workdir.root) else None)
     stop = hosts.StopRequest()
     with contextlib.ExitStack() as stack:
         stack.enter_context(stop.listening())
@@ -78,8 +78,7 @@ def open_run(settings: Settings, workdir: Workdir) -> Iterator[Run]:
         objective, constants = model.placement.objective, model.constants()
         trained = None if workdir.checkpoints.exists() else model.untrained()
         policies = Policies(experiment, model, workdir)
-        with hosts.failing_together(UserError):
-            policies.check()
+        policies.check()
 
         stack.enter_context(_claim(workdir, experiment))
         checkpoints = Store(workdir.checkpoints, settings.checkpoint.keep)
@@ -151,8 +150,7 @@ def _resume(
     damaged: dict[int, Damaged] = {}
     for step in reversed(checkpoints.steps()):
         try:
-            with hosts.failing_together(Damaged):
-                arrays, notes = checkpoints.restore(step, _arrays(layout))
+            arrays, notes = checkpoints.restore(step, _arrays(layout))
         except Damaged as error:
             damaged[step] = error
             continue

@@ -3,7 +3,11 @@
 import os
 from pathlib import Path
 
+import fsspec.config
 from etils import epath
+
+# Hosts learn of each other's files by looking, and gcsfs would remember a listing for ever.
+fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
 
 def resolve(location: str | os.PathLike) -> epath.Path:

@@ -5,10 +5,12 @@ import dataclasses
 import logging
 from typing import Any
 
+import jax
 from etils import epath
 from ml_collections import ConfigDict
 
 from mage_jax.errors import UserError
+from mage_jax.planning.memory import device_limit
 from mage_jax.population.membership import Population
 from mage_jax.runs import hosts
 from mage_jax.runs.checkpoints import Damaged, Store
@@ -34,7 +36,20 @@ def settings_for_playing(workdir: Workdir | None, config: ConfigDict | None) -> 
 def open_experiment(workdir: Workdir | None, config: ConfigDict | None) -> Experiment:
     hosts.configure_jax()
     settings = settings_for_playing(workdir, config)
-    return prepare(settings, workdir.read_blueprint() if workdir else None)
+    return _with_cache_that_fits(prepare(settings, workdir.read_blueprint() if workdir else None))
+
+
+def _with_cache_that_fits(experiment: Experiment) -> Experiment:
+    """A cache sized for a pod's host may not fit here. In a smaller one, requests only wait."""
+    if not (limit := device_limit()):
+        return experiment
+    settings, shape = experiment.settings, experiment.blueprint.architecture
+    token_bytes = 2 * shape.layers * 2 * shape.kv_heads * shape.head_size
+    sequence = settings.rollout.sequence_tokens
+    most = max(sequence, limit * jax.local_device_count() // 4 // token_bytes)
+    wanted = settings.sampler.cache_tokens or settings.sampler.rows * sequence
+    sampler = dataclasses.replace(settings.sampler, cache_tokens=min(wanted, most))
+    return dataclasses.replace(experiment, settings=dataclasses.replace(settings, sampler=sampler))
 
 
 def read_weights(workdir: Workdir, layout: Any, step: int | None = None) -> tuple[Any, Population]:

@@ -44,6 +44,7 @@ class Workdir:
         self.transcripts = self.root / "transcripts"
         self.checkpoints = self.root / "checkpoints"
         self.population = self.root / "population"
+        self.compilation_cache = self.root / "compilation_cache"
 
     def holds_run(self) -> bool:
         """False for a missing or empty folder. Raises for one that holds something else."""
@@ -52,7 +53,9 @@ class Workdir:
         if self.root.exists():
             if not self.root.is_dir():
                 raise UserError(f"The work directory {self.root} is a file.")
-            ours = {LOCK_FILE, ".config.json.partial", ".DS_Store"}
+            ours = {LOCK_FILE, ".config.json.partial", ".DS_Store", self.compilation_cache.name}
+            if storage.is_bucket(self.root):  # A folder made in the console lists itself.
+                ours.add(self.root.name)
             if any(path.name not in ours for path in self.root.iterdir()):
                 raise self._foreign()
         return False

@@ -85,7 +85,7 @@ def make_geometry(settings: Settings, decoder: Decoder) -> Geometry:
         sequence_tokens=sequence,
         prefill_tokens=-(-sampler.prefill_tokens // least) * least,
         round_tokens=sampler.round_tokens,
-        least_rows=bucket(_LEAST_WORK // decoder.architecture.layer_parameters, 8),
+        least_rows=bucket(_LEAST_WORK // decoder.architecture.layer_parameters, least // 4),
         least_tokens=least,
         paged_kernel=platform == "tpu" and settings.model.attention == "auto" and _tiles(decoder),
     )

@@ -97,3 +97,10 @@ def test_cudnn_matches_plain_attention(queries, keys):
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(300, 300, True), (160, 256, False)])
 def test_blocked_attention_matches_plain_attention(queries, keys, causal):
     assert_matches_plain(functools.partial(attention.blocked, causal=causal), inputs(queries, keys))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Needs a machine without cuDNN.")
+def test_a_gpu_whose_cudnn_refuses_gets_plain_attention(monkeypatch):
+    monkeypatch.setattr(attention.sharding, "platform", lambda mesh: "gpu")
+    backend = functools.partial(attention.fastest, mesh=None)
+    assert_matches_plain(backend, inputs(128, 128, dtype=jnp.bfloat16))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from etils import epath
 
+from mage_jax import RunError
 from mage_jax.models import sharding
 from mage_jax.runs.checkpoints import Damaged, Store
 
@@ -42,3 +43,12 @@ def test_what_eight_devices_saved_loads_on_any_other_mesh(store, mesh):
 def test_a_missing_step_or_another_shape_is_never_made_up(store, step, shape):
     with pytest.raises(Damaged, match=f"{step}: "):
         store.restore(step, layout(split_over(1, 1), shape))
+
+
+def test_a_failure_of_the_network_is_not_taken_for_damage(store, monkeypatch):
+    def unavailable(*_, **__):
+        raise ValueError("UNAVAILABLE: HTTP response code 503")
+
+    monkeypatch.setattr("orbax.checkpoint.CheckpointManager.restore", unavailable)
+    with pytest.raises(RunError, match="try again"):
+        store.restore(1, {})
