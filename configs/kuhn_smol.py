@@ -16,7 +16,7 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant not in ("", "free_text"):
         raise UserError(f"Unknown variant '{variant}'. kuhn_smol has only 'free_text'.")
     config = default_config()
-    config.steps = 50
+    config.steps = 40
     config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.model.lora_rank = 8
     config.game.name = "kuhn"
@@ -30,13 +30,13 @@ def get_config(variant: str = "") -> ConfigDict:
     config.rollout.response_tokens = 4
     config.credit.per_episode_baselines = True
 
-    config.optimizer.learning_rate = 5e-4
-    config.optimizer.final_rate_share = 0.4
-    config.optimizer.decay_steps = 50
-    config.loss.entropy_weight = 2.5
-    config.loss.final_entropy_share = 0.2
+    config.optimizer.learning_rate = 2e-4
+    config.optimizer.final_rate_share = 0.3
+    config.optimizer.decay_steps = 40
+    config.loss.entropy_weight = 1.5
+    config.loss.final_entropy_share = 0.3
 
-    config.learner.minibatch_turns = 0
+    config.learner.minibatch_rows = 1
     config.learner.row_tokens = 512
     config.sampler.cache_tokens = 8192
 

@@ -178,6 +178,12 @@ class LearnerSettings:
     minibatch_turns: int = setting(
         64, "Most turns in an optimiser step; 0 takes the whole batch.", least=0
     )
+    minibatch_rows: int = setting(
+        0,
+        "If set, replaces `minibatch_turns`: all turns are packed together, and an optimiser step"
+        " takes this many rows. Small mini-batches then cost no sharing.",
+        least=0,
+    )
     row_tokens: int = setting(
         0, "Length of a packed row; 0 is the longest prompt and response.", least=0
     )

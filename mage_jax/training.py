@@ -9,7 +9,7 @@ from mage_jax import seeds
 from mage_jax.evaluation.agent import evaluate_agent
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.learning.advantages import assign_credit
-from mage_jax.learning.packing import minibatches
+from mage_jax.learning.minibatches import minibatches
 from mage_jax.learning.update import rates_at
 from mage_jax.population.matchmaking import training_matchups
 from mage_jax.population.pool import parse_pool
@@ -51,7 +51,7 @@ def _take_step(run: Run) -> None:
     with timed("credit"):
         credits = assign_credit(played, settings.credit)
         order = seeds.derive(settings.seed, "minibatches", step)
-        batches = minibatches(played, credits, settings.learner.minibatch_turns, order)
+        batches = minibatches(played, credits, settings.learner, run.learner.rows.tokens, order)
     with timed("update"):
         row = run.learner.learn(batches, rates_at(step, settings))
     with timed("logging"):

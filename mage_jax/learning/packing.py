@@ -1,4 +1,4 @@
-"""Cuts a step's turns into mini-batches, and packs each into rows of prefix trees."""
+"""Packs turns into rows of prefix trees."""
 
 import dataclasses
 import itertools
@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mage_jax import seeds
 from mage_jax.forest import Forest, bucket
-from mage_jax.learning.advantages import Credit
 from mage_jax.learning.batch import Batch, Targets
-from mage_jax.rollout.records import MetaEpisode, Tokens, Turn, allowed_tokens
+from mage_jax.rollout.records import Tokens, Turn, allowed_tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,32 +77,17 @@ def make_example(turn: Turn, advantage: float) -> Example | None:
     return Example(turn, advantage, sampled, turn.request.prompt + tokens[: sampled[-1]])
 
 
-def minibatches(
-    played: Sequence[MetaEpisode], credits: Sequence[Credit], most_turns: int, seed: int
-) -> list[list[Example]]:
-    """Near-equal parts of the turns. Groups are shuffled but not mixed, as they share the most."""
-    pairs = list(zip(played, credits, strict=True))
-    pairs.sort(key=lambda pair: seeds.derive(seed, pair[0].matchup.group))
-    examples = [
-        example
-        for meta, credit in pairs
-        for turn, advantage in zip(meta.turns, credit.advantages.tolist(), strict=True)
-        if (example := make_example(turn, advantage))
-    ]
-    count = math.ceil(len(examples) / (most_turns or max(len(examples), 1)))
-    cuts = [len(examples) * part // count for part in range(1, count + 1)]
-    return [examples[start:stop] for start, stop in itertools.pairwise([0, *cuts])]
-
-
 @dataclasses.dataclass
-class _Row:
+class Row:
     forest: Forest = dataclasses.field(default_factory=Forest)
+    examples: list[Example] = dataclasses.field(default_factory=list)
     # (node, token, advantage, log-probability), and for a choice the allowed tokens as well.
     open_targets: list[tuple] = dataclasses.field(default_factory=list)
     choice_targets: list[tuple] = dataclasses.field(default_factory=list)
 
     def add(self, example: Example) -> None:
         request, response = example.turn.request, example.turn.response
+        self.examples.append(example)
         path = self.forest.add(example.context)
         for at in example.sampled:
             node, token = path[len(request.prompt) + at - 1], response.tokens[at]
@@ -116,17 +99,22 @@ class _Row:
                 self.open_targets.append((node, token, *scores))
 
 
-def pack(examples: Sequence[Example], shape: RowShape) -> tuple[Batch, Counts]:
-    """Fills rows in sorted order, so a row holds each of its prefixes once. The arrays are NumPy's.
+def fill_rows(examples: Sequence[Example], tokens: int) -> list[Row]:
+    """In sorted order, so a row holds each of its prefixes once.
 
     A tree that does not fit goes on in the next row, which repeats the prefix.
     """
-    rows = [_Row()]
+    rows: list[Row] = []
     for example in sorted(examples, key=lambda example: example.context):
-        if len(rows[-1].forest) + rows[-1].forest.growth(example.context) > shape.tokens:
-            rows.append(_Row())
+        if not rows or len(rows[-1].forest) + rows[-1].forest.growth(example.context) > tokens:
+            rows.append(Row())
         rows[-1].add(example)
+    return rows
 
+
+def pack(examples: Sequence[Example], shape: RowShape) -> tuple[Batch, Counts]:
+    """The batch's arrays are NumPy's."""
+    rows = fill_rows(examples, shape.tokens)
     microbatches = math.ceil(len(rows) / shape.rows)
     leading = (microbatch_bucket(microbatches), shape.rows)
     nodes = np.zeros((3, math.prod(leading), shape.tokens), np.int32)

@@ -29,6 +29,7 @@ _REMEDIES = {
     " raise mesh.tensor",
     "prefill": "lower sampler.prefill_tokens",
     "decode": "lower sampler.rows",
+    "weight copy": "set mesh.tensor to the chips of a host",
 }
 
 
@@ -108,15 +109,9 @@ def make_plan(settings: Settings, placement: Placement, limit_bytes: int) -> Pla
         + outsiders * _bytes(policy["params"]),
         "KV cache": _bytes(cache_layout(engine.decoder, geometry)),
     }
-    resident_inputs = {
-        "update": resident["training state"] + resident["starting model"],
-        "prefill": resident["sampler's weights"] + resident["KV cache"],
-        "decode": resident["sampler's weights"] + resident["KV cache"],
-    }
     temporaries, seconds = {}, {}
     for name, lowered in programs.lower_all(settings, placement).items():
-        total, seconds[name] = _compile(lowered)
-        temporaries[name] = max(0, total - resident_inputs[name])
+        temporaries[name], seconds[name] = _compile(lowered)
     full_rows = min(
         geometry.rows, (geometry.pages - 1) // geometry.pages_for(geometry.sequence_tokens)
     )
@@ -141,19 +136,19 @@ def check_fit(settings: Settings, placement: Placement) -> None:
 
 
 def _compile(lowered: jax.stages.Lowered) -> tuple[int, float]:
-    """All the bytes that a program needs while it runs, and its estimated seconds."""
+    """The bytes that a program needs beside its arguments and results, and estimated seconds."""
     try:
         compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         # The TPU compiler refuses a program that is too large by itself, but says how large.
-        if not (used := re.search(r"Used ([\d.]+)G of [\d.]+G hbm", str(error))):
+        used = re.search(r"Total hbm usage.*?program\s+([\d.]+)G", str(error), re.DOTALL)
+        if not (used := used or re.search(r"(?:Used|temporaries \() ?([\d.]+)G", str(error))):
             raise
         return math.ceil(float(used[1]) * 2**30), 0.0
     memory: Any = compiled.memory_analysis()
-    total = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    total += memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
     cost: Any = compiled.cost_analysis() or {}
-    return total, max(cost.get("optimal_seconds", 0.0), 0.0)
+    needed = memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+    return needed, max(cost.get("optimal_seconds", 0.0), 0.0)
 
 
 def _bytes(layout: Any) -> int:

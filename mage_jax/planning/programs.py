@@ -25,7 +25,14 @@ def lower_all(settings: Settings, placement: Placement) -> dict[str, jax.stages.
         "update": lower_update(settings, placement),
         "prefill": lower_prefill(placement.engine),
         "decode": lower_decode(placement.engine),
+        "weight copy": placement.recast("params").lower(_copied_params(placement)),
     }
+
+
+def _copied_params(placement: Placement) -> Any:
+    """The largest tree that goes to the sampler: the trained weights, or an adapter's base."""
+    decoder = placement.objective.decoder
+    return weights.layout(decoder, "params", decoder.dtype if decoder.lora_rank else jnp.float32)
 
 
 def constants_layout(placement: Placement) -> Constants:
@@ -46,7 +53,12 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
     turns = (
         settings.learner.minibatch_turns or rollout.groups * rollout.group_size * rollout.episodes
     )
-    leading = (packing.microbatch_bucket(math.ceil(turns / rows.rows)), rows.rows)
+    leading = (
+        packing.microbatch_bucket(
+            math.ceil((settings.learner.minibatch_rows or turns) / rows.rows)
+        ),
+        rows.rows,
+    )
 
     def array(dtype: Any, *shape: int) -> Any:
         plain = jax.ShapeDtypeStruct(shape, dtype)

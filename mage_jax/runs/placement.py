@@ -29,11 +29,15 @@ class Placement:
     rows: RowShape
     engine: Engine
 
+    def recast(self, collection: str) -> Any:
+        """The program behind `to_sampler`."""
+        return _recast(self.objective.decoder, self.engine.decoder, collection)
+
     def to_sampler(self, collection: str, tree: Any) -> Any:
         """This host's tensor-parallel copy of the learner's weights. All hosts call it together."""
         sampler = self.engine.decoder
         layout = weights.layout(sampler, collection, sampler.dtype)
-        everywhere = _recast(self.objective.decoder, sampler, collection)(tree)
+        everywhere = self.recast(collection)(tree)
         return jax.tree.map(
             lambda array, local: jax.make_array_from_single_device_arrays(
                 local.shape, local.sharding, [shard.data for shard in array.addressable_shards]

@@ -4,7 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mage_jax.learning.advantages import Credit
-from mage_jax.learning.packing import Counts, RowShape, make_example, minibatches, pack
+from mage_jax.learning.minibatches import minibatches
+from mage_jax.learning.packing import Counts, RowShape, make_example, pack
+from mage_jax.settings import LearnerSettings
 from tests import toy
 from tests.learning.turns import meta_episode
 
@@ -76,11 +78,12 @@ def test_growing_batches_take_few_shapes():
     assert shapes == {(8, 1, 32), (64, 1, 32), (512, 1, 32)}
 
 
-def split(turns_by_group, most_turns, seed=0):
+def split(turns_by_group, most_turns, seed=0, rows=0):
     """The groups of the turns in each mini-batch."""
     played = [meta_episode(*each, group=group) for group, each in enumerate(turns_by_group)] * 2
     credits = [Credit(None, np.full(len(meta.turns), meta.matchup.group)) for meta in played]
-    parts = minibatches(played, credits, most_turns, seed)
+    learner = LearnerSettings(minibatch_turns=most_turns, minibatch_rows=rows)
+    parts = minibatches(played, credits, learner, 4, seed)
     return [[example.advantage for example in part] for part in parts]
 
 
@@ -99,3 +102,11 @@ def test_the_seed_shuffles_whole_groups():
 
 def test_a_turn_without_a_real_choice_is_left_out():
     assert split([[toy.turn([2], [3, 0], choices=((3, 0),))]], most_turns=4) == []
+
+
+def test_minibatches_of_rows_gather_the_groups_that_share_a_prefix():
+    groups = [[toy.turn([group % 3, 5, group], [3])] for group in range(6)]
+    orders = [split(groups, most_turns=1, seed=seed, rows=1) for seed in range(4)]
+    for parts in orders:
+        assert sorted(parts) == [[0, 0, 3, 3], [1, 1, 4, 4], [2, 2, 5, 5]]
+    assert any(parts != orders[0] for parts in orders)

@@ -68,7 +68,7 @@ def test_the_papers_kuhn_recipe_fits_a_v6e_16_with_lean_programs(monkeypatch):
     print(plan.to_json())
     assert plan.fits and plan.decode_rows >= 64
     assert plan.resident_bytes["training state"] == pytest.approx(4.02e9 * 12 / 16, rel=0.01)
-    update, prefill, decode = texts
+    update, prefill, decode, _ = texts
     assert "splash_mha_dkv" in update and "splash_mha_fwd" in prefill
     assert "ragged_paged_attention" in decode
 
@@ -85,5 +85,6 @@ def test_the_papers_kuhn_recipe_fits_a_v6e_16_with_lean_programs(monkeypatch):
 @pytest.mark.parametrize("game", ["tictactoe", "webshop"])
 def test_the_paper_presets_lower_for_a_tpu_with_its_kernels(game):
     settings = configs.freeze(mage_jax.get_config(f"paper:{game}"))
-    for lowered in programs.lower_all(settings, slices.place_on_slice(settings, "v5p-16")).values():
-        assert "tpu_custom_call" in lowered.as_text()
+    lowered = programs.lower_all(settings, slices.place_on_slice(settings, "v5p-16"))
+    for name in ("update", "prefill", "decode"):
+        assert "tpu_custom_call" in lowered[name].as_text()
