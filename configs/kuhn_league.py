@@ -19,5 +19,4 @@ def get_config() -> ConfigDict:
     config.population.capacity = 8
     config.population.active_snapshots = 2
     config.population.matchmaking = "prioritised"
-    config.rollout.memory = "history"
     return config

@@ -16,23 +16,24 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant not in ("", "free_text"):
         raise UserError(f"Unknown variant '{variant}'. kuhn_smol has only 'free_text'.")
     config = default_config()
-    config.steps = 40
+    config.steps = 45
     config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.model.lora_rank = 8
     config.game.name = "kuhn"
     config.population.opponents = kuhn.PAPER_POOL
 
     config.rollout.groups = 512
-    config.rollout.group_size = 4
+    config.rollout.group_size = 8
     config.rollout.episodes = 2
     config.rollout.memory = "history"
     config.rollout.prompt_tokens = 188
     config.rollout.response_tokens = 4
     config.credit.per_episode_baselines = True
 
-    config.optimizer.learning_rate = 2e-4
+    config.optimizer.learning_rate = 7e-4
     config.optimizer.final_rate_share = 0.3
-    config.optimizer.decay_steps = 40
+    config.optimizer.decay_steps = 45
+    config.loss.clip = 0.4
     config.loss.entropy_weight = 1.5
     config.loss.final_entropy_share = 0.3
 
@@ -48,6 +49,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.rollout.constrained = False
         config.rollout.memory = "both"
         config.rollout.groups = 2
+        config.rollout.group_size = 4
         config.rollout.prompt_tokens = 320
         config.rollout.response_tokens = 32
         config.rollout.length_penalty = 0.5

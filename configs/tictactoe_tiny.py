@@ -13,7 +13,7 @@ from mage_jax.games import tictactoe
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.steps = 300
+    config.steps = 200
     config.model.tiny.heads = 2
     config.game.name = "tictactoe"
     config.population.opponents = tictactoe.PAPER_POOL
@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
 
     config.optimizer.learning_rate = 2e-3
     config.optimizer.final_rate_share = 0.1
-    config.optimizer.decay_steps = 300
+    config.optimizer.decay_steps = 200
     config.loss.entropy_weight = 1.5
     config.loss.final_entropy_share = 0.2
 

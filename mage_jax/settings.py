@@ -29,7 +29,7 @@ class TinySettings:
 class ModelSettings:
     source: str = setting(
         "tiny",
-        "A Hugging Face id, folder or `gs://` URL (Qwen3, Qwen2, Llama), or `tiny` for a random one.",
+        "Qwen3, Qwen2 or Llama, as a hub id, folder or `gs://` URL; or `tiny`, a random model.",
     )
     random_weights: bool = setting(
         False, "Keep the source's architecture, but start at random with the tiny tokenizer."

@@ -132,7 +132,7 @@ def fastest(
 
 @functools.cache
 def _cudnn_takes(head_size: int) -> bool:
-    """What cuDNN accepts depends on the card and on its version, so compile a small case and see."""
+    """What cuDNN accepts depends on the card and on its version, so try a small case."""
     queries, keys = (
         jax.ShapeDtypeStruct((2, KERNEL_MULTIPLE, heads, head_size), jnp.bfloat16)
         for heads in (4, 2)

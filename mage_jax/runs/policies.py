@@ -1,4 +1,4 @@
-"""Puts the weights behind contestants' names on the devices, where new snapshots replace the old."""
+"""Puts the weights of named contestants on the devices, where new snapshots replace the old."""
 
 import dataclasses
 from collections.abc import Iterable
