@@ -13,7 +13,7 @@ from mage_jax.games import kuhn
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.steps = 300
+    config.steps = 450
     config.model.tiny.heads = 2
     config.game.name = "kuhn"
     config.population.opponents = kuhn.PAPER_POOL

@@ -85,8 +85,8 @@ class Plan:
         table.add_row("limit", _gigabytes(self.limit_bytes))
         return Group(
             table,
-            "[dim]Times are estimates, not measurements, and count the body of each loop (over"
-            " layers, micro-batches or tokens) once.",
+            "[dim]Times are estimates, not measurements. They leave out the attention kernels, and"
+            " count the body of each loop (over layers, micro-batches or tokens) once.",
             f"{self.decode_rows} responses of full length decode at once.",
             "[bold green]It fits." if self.fits else "[bold red]It does not fit.",
             *(f"  {line}" for line in self.advice()),
@@ -148,7 +148,9 @@ def _compile(lowered: jax.stages.Lowered) -> tuple[int, float]:
     memory: Any = compiled.memory_analysis()
     cost: Any = compiled.cost_analysis() or {}
     needed = memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-    return needed, max(cost.get("optimal_seconds", 0.0), 0.0)
+    seconds = cost.get("optimal_seconds", 0.0)
+    # Each operation that the compiler cannot cost, such as a kernel, adds −1 to that sum.
+    return needed, seconds if seconds >= 0 else seconds % 1
 
 
 def _bytes(layout: Any) -> int:

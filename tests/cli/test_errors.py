@@ -188,6 +188,8 @@ def test_running_out_of_device_memory_says_what_to_change(workdir, monkeypatch):
 
 
 def test_a_second_ctrl_c_ends_the_run_at_once(workdir, monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
+
     def interrupt_twice(*_):
         for _ in range(2):
             os.kill(os.getpid(), signal.SIGINT)
@@ -195,4 +197,4 @@ def test_a_second_ctrl_c_ends_the_run_at_once(workdir, monkeypatch):
 
     monkeypatch.setattr(Learner, "learn", interrupt_twice)
     assert train(workdir).status == 130
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler

@@ -65,9 +65,9 @@ def test_the_papers_kuhn_recipe_fits_a_v6e_16_with_lean_programs(monkeypatch):
     monkeypatch.setattr(jax.stages.Lowered, "compile", keep_text)
     settings = configs.freeze(mage_jax.get_config("paper:kuhn"))
     plan = slices.plan_for_slice(settings, "v6e-16")
-    print(plan.to_json())
     assert plan.fits and plan.decode_rows >= 64
     assert plan.resident_bytes["training state"] == pytest.approx(4.02e9 * 12 / 16, rel=0.01)
+    assert all(0 < seconds < 1 for seconds in plan.estimated_seconds.values())
     update, prefill, decode, _ = texts
     assert "splash_mha_dkv" in update and "splash_mha_fwd" in prefill
     assert "ragged_paged_attention" in decode
