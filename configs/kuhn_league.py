@@ -3,7 +3,7 @@
     mage-jax train --config=kuhn_league --workdir=runs/kuhn_league
     mage-jax league --workdir=runs/kuhn_league
 
-It needs two CPU cores and no download; docs/results.md has the scores.
+It needs two CPU cores and no download.
 """
 
 from ml_collections import ConfigDict
