@@ -31,7 +31,8 @@ def test_it_resumes_with_its_population(workdir, tmp_path):
     config.write_text(
         "import json, pathlib, ml_collections\n"
         "def get_config(path):\n"
-        "    return ml_collections.ConfigDict(json.loads(pathlib.Path(path).read_text())['config'])\n"
+        "    stored = json.loads(pathlib.Path(path).read_text())\n"
+        "    return ml_collections.ConfigDict(stored['config'])\n"
     )
     before = read_lines(workdir / "metrics.jsonl")
     flags = (f"--config={config}:{workdir / 'config.json'}", "--config.steps=3")
