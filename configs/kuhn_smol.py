@@ -3,7 +3,7 @@
     mage-jax train --config=kuhn_smol --workdir=runs/kuhn_smol
 
 It downloads 270 MB and runs on two CPU cores; docs/results.md has the scores. `kuhn_smol:free_text`
-has the model reason, tag its actions and write reflections, for a few steps.
+is a short trial of free text, with tagged actions and reflections.
 """
 
 from ml_collections import ConfigDict
@@ -48,14 +48,15 @@ def get_config(variant: str = "") -> ConfigDict:
         config.steps = 3
         config.rollout.constrained = False
         config.rollout.memory = "both"
-        config.rollout.groups = 2
+        config.rollout.groups = 1
         config.rollout.group_size = 4
         config.rollout.prompt_tokens = 320
-        config.rollout.response_tokens = 32
+        config.rollout.response_tokens = 16
         config.rollout.length_penalty = 0.5
         config.loss.entropy_weight = 0.001
         config.optimizer.learning_rate = 1e-4
         config.sampler.rows = 8
+        config.learner.minibatch_rows = 0
         config.eval.opponents = ()
         config.eval.tasks = 2
         config.eval.memory_control = False

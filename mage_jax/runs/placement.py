@@ -67,6 +67,9 @@ def place(
 ) -> Placement:
     model, learner = settings.model, settings.learner
     mesh = _training_mesh(settings.mesh, devices)
+    if sharding.platform(mesh) == "tpu":
+        # libtpu 0.0.42 spins on the Python stack frames of the decode program for a v5p.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     on_cpu = sharding.platform(mesh) == "cpu"
     automatic = "float32" if on_cpu else "bfloat16"
     dtype = jnp.dtype(automatic if model.dtype == "auto" else model.dtype)
