@@ -198,7 +198,7 @@ class SamplerSettings:
     cache_tokens: int = setting(
         0, "Size of a host's KV cache; 0 holds `rows` sequences of full length.", least=0
     )
-    prefill_tokens: int = setting(256, "Most prompt tokens computed in one call.", least=1)
+    prefill_tokens: int = setting(512, "Most prompt tokens computed in one call.", least=1)
     round_tokens: int = setting(
         16, "Tokens decoded in one call, before finished rows are refilled.", least=1
     )

@@ -10,10 +10,11 @@ from mage_jax.evaluation.agent import evaluate_agent
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.learning.advantages import assign_credit
 from mage_jax.learning.minibatches import minibatches
+from mage_jax.learning.packing import Example
 from mage_jax.learning.update import rates_at
 from mage_jax.population.matchmaking import training_matchups
 from mage_jax.population.pool import parse_pool
-from mage_jax.rollout.records import AGENT
+from mage_jax.rollout.records import AGENT, MetaEpisode
 from mage_jax.runs import hosts, metrics, trackers
 from mage_jax.runs.config import freeze
 from mage_jax.runs.run import Run, open_run
@@ -33,13 +34,14 @@ def train(config: ConfigDict, workdir: str | os.PathLike) -> Evaluation:
             with contextlib.ExitStack() as stack:
                 if run.step + 1 == settings.profile_step:
                     stack.enter_context(trackers.profiling(folder.root / "tensorboard"))
-                _take_step(run)
+                take_step(run)
             if run.step % settings.checkpoint.every == 0 or run.step == settings.steps:
                 run.save()
         return _evaluate(run)
 
 
-def _take_step(run: Run) -> None:
+def take_step(run: Run) -> tuple[list[MetaEpisode], list[list[Example]]]:
+    """Plays, learns and logs. Returns what was played, and the mini-batches made of it."""
     settings, step, timed = run.experiment.settings, run.step + 1, metrics.Stopwatch()
     with timed("rollout"):
         run.take_snapshot()
@@ -61,6 +63,7 @@ def _take_step(run: Run) -> None:
     row |= timed.read() | {"time/game_host": run.arena.games.seconds_waited}
     run.journal.write_metrics(step, row | metrics.speed_metrics(row, run.learner.objective))
     run.step, run.population = step, run.population.record(played)
+    return played, batches
 
 
 def _evaluate(run: Run) -> Evaluation:

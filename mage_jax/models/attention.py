@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 
 import chex
@@ -51,15 +52,15 @@ def blocked(
     kv_heads = keys.shape[2]
     grouped = (queries * size**-0.5).reshape(rows, length, kv_heads, -1, size)
     grouped = grouped.transpose(0, 2, 3, 1, 4)
-    keys, values = keys.transpose(0, 2, 3, 1), values.transpose(0, 2, 1, 3)
+    keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     bias = jnp.where(mask, 0.0, -1e30)
-    step = max(_CPU_BLOCK, -(-length // _MOST_CPU_BLOCKS))
+    step = math.ceil(length / min(math.ceil(length / _CPU_BLOCK), _MOST_CPU_BLOCKS))
     blocks = []
     for start in range(0, length, step):
         block, seen = slice(start, start + step), slice(start + step if causal else None)
         asking = grouped[..., block, :]
         flat = asking.reshape(rows, kv_heads, -1, size)
-        mixed = softmax_product(flat, keys[..., seen], values[..., seen, :], bias[:, block, seen])
+        mixed = softmax_product(flat, keys[:, :, seen], values[:, :, seen], bias[:, block, seen])
         blocks.append(mixed.reshape(asking.shape))
     return jnp.concatenate(blocks, axis=3).transpose(0, 3, 1, 2, 4).reshape(queries.shape)
 

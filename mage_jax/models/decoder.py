@@ -14,11 +14,12 @@ import jax.numpy as jnp
 
 from mage_jax.models import rotary, sharding
 from mage_jax.models.architecture import Architecture
-from mage_jax.models.products import matmul
+from mage_jax.models.products import KEEP_COSTLY, costly, matmul
 
 Variables = dict[str, Any]
 # (queries [B,T,H,E], keys [B,T,K,E], values [B,T,K,E], cache, layer) → (mixed [B,T,H,E], cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
+_Carry = tuple[jax.Array, Any]  # The residual stream and the cache.
 
 
 def _declare(module: nn.Module, name: str, init: Callable, **axes: int) -> Any:
@@ -62,9 +63,9 @@ class Linear(nn.Module):
             like_peft = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
             a = self._adapter("a", like_peft, **inputs, rank=self.lora_rank)
             b = self._adapter("b", nn.initializers.zeros, rank=self.lora_rank, **outputs)
-            narrow = matmul(x, a.astype(x.dtype)) * (self.lora_alpha / self.lora_rank)
+            narrow = costly(matmul(x, a.astype(x.dtype)) * (self.lora_alpha / self.lora_rank))
             y += matmul(narrow, b.astype(x.dtype))
-        return y.reshape(*rows, self.size)
+        return costly(y).reshape(*rows, self.size)
 
     def _adapter(self, name: str, init: Callable, **axes: int) -> jax.Array:
         def create() -> Any:
@@ -85,8 +86,8 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, carry: tuple[jax.Array, Any], index: jax.Array, rotation: rotary.Rotation
-    ) -> tuple[tuple[jax.Array, Any], None]:
+        self, carry: _Carry, index: jax.Array, rotation: rotary.Rotation
+    ) -> tuple[_Carry, None]:
         x, cache = carry
         shape = self.architecture
 
@@ -144,17 +145,32 @@ class Decoder(nn.Module):
             _declare(self, "lm_head", nn.initializers.normal(0.02), **table)
         x = sharding.by_rows(embedding[tokens].astype(self.dtype), self.mesh)
 
+        rotation = rotary.rotation(shape, positions)
+        x, cache = self._layers((x, cache), rotation, attend)
+        return Norm(shape.norm_epsilon, name="norm")(x), cache
+
+    @nn.nowrap
+    def _layers(self, carry: _Carry, rotation: rotary.Rotation, attend: Attend) -> _Carry:
+        fields = (self.architecture, self.mesh, self.lora_rank, self.lora_alpha, attend)
+        if self.has_variable("params", "layers_0"):  # See `weights.unstack`.
+            for index in range(self.architecture.layers):
+                carry, _ = Layer(*fields, name=f"layers_{index}")(carry, jnp.int32(index), rotation)
+            return carry
+
+        layer: Any = Layer
+        if self.remat:
+            layer = nn.remat(Layer, prevent_cse=False)
+        elif sharding.platform(self.mesh) == "cpu":  # There, memory traffic costs more than a norm.
+            layer = nn.remat(Layer, prevent_cse=False, policy=KEEP_COSTLY)
         layers = nn.scan(
-            nn.remat(Layer, prevent_cse=False) if self.remat else Layer,
+            layer,
             variable_axes={"params": 0, "adapter": 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast),
             metadata_params={nn.PARTITION_NAME: "layers"},
             check_constancy_invariants=False,  # The check traces the layer a second time.
-        )(shape, self.mesh, self.lora_rank, self.lora_alpha, attend, name="layers")
-        rotation = rotary.rotation(shape, positions)
-        (x, cache), _ = layers((x, cache), jnp.arange(shape.layers), rotation)
-        return Norm(shape.norm_epsilon, name="norm")(x), cache
+        )(*fields, name="layers")
+        return layers(carry, jnp.arange(self.architecture.layers), rotation)[0]
 
     @nn.nowrap
     def run(self, variables: Variables, *inputs: Any) -> tuple[jax.Array, Any]:

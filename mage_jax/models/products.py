@@ -7,8 +7,17 @@ an adapter or for attention is ten to a hundred times smaller.
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 _Pair = tuple[jax.Array, jax.Array]
+
+
+def costly(x: jax.Array) -> jax.Array:
+    """Marks a value that the backward pass should keep rather than recompute."""
+    return checkpoint_name(x, "costly")
+
+
+KEEP_COSTLY = jax.checkpoint_policies.save_only_these_names("costly")
 
 
 def _transposed_product(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -39,11 +48,11 @@ matmul.defvjp(lambda left, right: (left @ right, (left, right)), _matmul_backwar
 def softmax_product(
     queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array
 ) -> jax.Array:
-    """softmax(queries·keys + bias)·values.
+    """softmax(queries·keysᵀ + bias)·values.
 
     Args:
       queries: [B, K, G·T, E], the G query heads of each KV head one after the other.
-      keys: [B, K, E, S].
+      keys: [B, K, S, E].
       values: [B, K, S, E].
       bias: [B, T, S], a constant.
     """
@@ -53,12 +62,12 @@ def softmax_product(
 def _softmax_forward(
     queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    scores = queries @ keys
+    scores = queries @ keys.mT
     by_head = scores.reshape(*scores.shape[:2], -1, *bias.shape[1:])
     scores = (by_head + bias[:, None, None]).reshape(scores.shape)
-    weights = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
-    scale = 1 / weights.sum(axis=-1, keepdims=True)  # Cheaper to apply to the narrow result.
-    mixed = weights @ values * scale
+    weights = costly(jnp.exp(scores - scores.max(axis=-1, keepdims=True)))
+    scale = costly(1 / weights.sum(axis=-1, keepdims=True))  # Cheaper on the narrow result.
+    mixed = costly(weights @ values * scale)
     return mixed, (queries, keys, values, weights, scale, mixed)
 
 
@@ -66,8 +75,8 @@ def _softmax_backward(saved: tuple[jax.Array, ...], pull: jax.Array) -> tuple:
     queries, keys, values, weights, scale, mixed = saved
     pull *= scale
     scores = weights * (pull @ values.mT - (pull * mixed).sum(axis=-1, keepdims=True))
-    pulls = _transposed_product(queries, scores), _transposed_product(weights, pull)
-    return scores @ keys.mT, *pulls, None
+    pulls = _transposed_product(scores, queries), _transposed_product(weights, pull)
+    return scores @ keys, *pulls, None
 
 
 softmax_product.defvjp(_softmax_forward, _softmax_backward)

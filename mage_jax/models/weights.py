@@ -1,6 +1,7 @@
 """The shapes and shardings of a decoder's variables, and their random start."""
 
 import functools
+import operator
 from typing import Any
 
 import flax.linen as nn
@@ -46,6 +47,25 @@ def random_weights(decoder: Decoder, collection: str, seed: int, dtype: Any = jn
         return jax.tree.map(lambda weight: weight.astype(dtype), weights)
 
     return jax.jit(create, out_shardings=shardings(layout(decoder, collection)))(seed)
+
+
+def unstack(variables: Variables) -> Variables:
+    """A copy with an array for each layer, over which the decoder unrolls its loop.
+
+    A CPU copies a layer out of the stack at every use, which takes as long as decoding a few rows.
+    """
+
+    def split(collection: Any) -> Any:
+        rest = {name: value for name, value in collection.items() if name != "layers"}
+        return rest | _split_layers(collection["layers"])
+
+    return {name: split(collection) for name, collection in variables.items()}
+
+
+@jax.jit
+def _split_layers(layers: Any) -> dict[str, Any]:
+    count = len(jax.tree.leaves(layers)[0])
+    return {f"layers_{n}": jax.tree.map(operator.itemgetter(n), layers) for n in range(count)}
 
 
 def merge_adapter(decoder: Decoder, params: Any, adapter: Any) -> Any:

@@ -81,8 +81,8 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
 def lower_prefill(engine: programs.Engine) -> jax.stages.Lowered:
     decoder, geometry = engine.decoder, engine.geometry
     context = geometry.prefill_context(geometry.pages_for(geometry.sequence_tokens))
-    width = geometry.context_bucket(context, geometry.prefill_tokens)
-    rows = _queries(decoder, 1, geometry.prefill_tokens, width)
+    width = geometry.context_bucket(context, geometry.row_tokens)
+    rows = _queries(decoder, geometry.prefill_rows, geometry.row_tokens, width)
     cache = cache_layout(decoder, geometry)
     return programs.prefill.lower(engine, policy_layout(decoder), cache, rows)
 

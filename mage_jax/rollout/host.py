@@ -3,6 +3,7 @@
 It answers each `Delivery` with one `Reply`, and exits as soon as its parent has gone.
 """
 
+import contextlib
 import dataclasses
 import gc
 import os
@@ -11,7 +12,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 
 from mage_jax.errors import RunError, UserError
@@ -21,6 +22,8 @@ from mage_jax.rollout.meta_episode import Table
 from mage_jax.rollout.players import Playing
 from mage_jax.rollout.records import Matchup, MetaEpisode, Request, Response
 from mage_jax.settings import GameSettings, RolloutSettings
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +73,17 @@ class Host:
         return reply
 
 
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """A rollout makes many records and no cycles, so Python's collector would search in vain."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def serve(descriptor: int) -> None:
     """The body of the process, which talks to its parent on the socket `descriptor`."""
     for number in (signal.SIGINT, signal.SIGTERM):  # The parent decides when to stop.
@@ -79,9 +93,9 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
     try:
         host = Host(inbox.get())
-        gc.freeze()
-        while True:
-            connection.send(host.advance(inbox.get()))
+        with collecting_rarely():
+            while True:
+                connection.send(host.advance(inbox.get()))
     except UserError as error:
         connection.send(error)
     except Exception:

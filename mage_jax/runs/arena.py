@@ -9,7 +9,7 @@ import jax
 from mage_jax.errors import RunError, Stopped, UserError
 from mage_jax.models.decoder import Variables
 from mage_jax.rollout.driver import GameHosts
-from mage_jax.rollout.host import Setup
+from mage_jax.rollout.host import Setup, collecting_rarely
 from mage_jax.rollout.records import Matchup, MetaEpisode
 from mage_jax.runs import hosts
 from mage_jax.runs.experiment import Experiment
@@ -52,6 +52,6 @@ def open_arena(
 ) -> Iterator[Arena]:
     settings = experiment.settings
     setup = Setup(settings.game, settings.rollout, experiment.blueprint.chat)
-    with contextlib.closing(GameHosts(setup)) as games:
+    with contextlib.closing(GameHosts(setup)) as games, collecting_rarely():
         sampler = Sampler(model.placement.engine, model.writable)
         yield Arena(games, sampler, stop or hosts.StopRequest())

@@ -33,6 +33,7 @@ class _Row:
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.nodes: list[int] = []
+        self.finals: list[int] = []  # The queries at which a span ends.
 
     def add(self, tokens: Tokens, start: int, stop: int, pages: list[int]) -> None:
         path, size = self.forest.add(pages), self.page_size
@@ -44,31 +45,38 @@ class _Row:
 def prefill_batches(
     spans: Sequence[Span], geometry: Geometry
 ) -> Iterator[tuple[Queries, list[int]]]:
-    """Cuts spans, sorted by their pages, into calls of one row.
+    """Cuts spans, sorted by their pages, into calls.
 
-    With each call come the queries at which spans end, for the next so many spans in order.
+    With each call come the queries, counted through its rows, at which the next spans end.
     """
+    rows = list(_prefill_rows(spans, geometry))
+    while rows:
+        most = min(len(rows), geometry.prefill_rows)
+        count = 1 << (most.bit_length() - 1)  # Rounded down, so that no row is all padding.
+        call, rows = rows[:count], rows[count:]
+        length = geometry.query_bucket(max(len(row.tokens) for row in call))
+        width = geometry.context_bucket(max(len(row.forest) for row in call), length)
+        finals = [index * length + at for index, row in enumerate(call) for at in row.finals]
+        yield _stack(call, count, length, width), finals
 
-    def finish(row: _Row) -> Queries:
-        length = geometry.query_bucket(len(row.tokens))
-        return _stack([row], 1, length, geometry.context_bucket(len(row.forest), length))
 
-    row, finals = _Row(geometry.page_size), list[int]()
+def _prefill_rows(spans: Sequence[Span], geometry: Geometry) -> Iterator[_Row]:
+    row = _Row(geometry.page_size)
     for span in spans:
         start = span.start
         while start < len(span.tokens):
-            stop = min(len(span.tokens), start + geometry.prefill_tokens - len(row.tokens))
+            stop = min(len(span.tokens), start + geometry.row_tokens - len(row.tokens))
             pages = span.pages[: geometry.pages_for(stop)]
             context = len(row.forest) + row.forest.growth(pages)
             if stop == start or context > geometry.prefill_context(len(pages)):
-                yield finish(row), finals
-                row, finals = _Row(geometry.page_size), []
+                yield row
+                row = _Row(geometry.page_size)
             else:
                 row.add(span.tokens, start, stop, pages)
                 start = stop
-        finals.append(len(row.tokens) - 1)
+        row.finals.append(len(row.tokens) - 1)
     if row.tokens:
-        yield finish(row), finals
+        yield row
 
 
 def decode_batch(spans: Sequence[Span], geometry: Geometry) -> Queries:

@@ -5,16 +5,20 @@ layers share it, so that the scan over layers updates it in place.
 """
 
 import functools
+import math
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from mage_jax.forest import bucket
 from mage_jax.models import attention, sharding
 from mage_jax.models.decoder import Attend, Decoder
 from mage_jax.sampling.geometry import Geometry
 from mage_jax.sampling.pages import SCRATCH_PAGE
+
+_PIECE_BYTES = 2**21
 
 
 @flax.struct.dataclass
@@ -39,16 +43,43 @@ def attend_gathered(
     rows: Queries, geometry: Geometry, decoder: Decoder, backend: attention.Backend
 ) -> Attend:
     """Copies each row's pages out of the cache, and attends over them under the tree mask."""
-    ends = jnp.repeat(rows.ends * geometry.page_size, geometry.page_size, axis=1)
-    mask = attention.tree_mask(jnp.maximum(rows.nodes, 0), ends)
+    mask = _mask(rows, geometry)
 
     def attend(
         queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         cache = _write(cache, keys, values, rows, layer * geometry.pages)
         context = _read(cache, layer * geometry.pages + rows.pages, decoder)
-        context = context.reshape(*ends.shape, keys.shape[2], 2, -1)
+        context = context.reshape(len(mask), mask.shape[2], keys.shape[2], 2, -1)
         return backend(queries, context[..., 0, :], context[..., 1, :], mask), cache
+
+    return attend
+
+
+def attend_piecewise(rows: Queries, geometry: Geometry) -> Attend:
+    """For decoding on a CPU: a few rows at a time, so that their copy stays in its cache."""
+    mask, size = _mask(rows, geometry), geometry.page_size
+    slots = (rows.pages[..., None] * size + jnp.arange(size)).reshape(len(mask), -1)
+
+    def attend(
+        queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        cache = _write(cache, keys, values, rows, layer * geometry.pages)
+        *_, heads, head_size = cache.shape
+        vectors = cache.reshape(-1, head_size)
+
+        def one_row(row: tuple[jax.Array, ...]) -> jax.Array:
+            asking, where, visible = row
+            # Gathered head by head, which is the order that the products read them in.
+            first = where * heads + jnp.arange(0, heads, 2)[:, None]
+            context = (vectors.at[first + n].get(mode="promise_in_bounds") for n in (0, 1))
+            keys, values = (part.swapaxes(0, 1)[None] for part in context)
+            return attention.plain(asking[None], keys, values, visible[None])[0]
+
+        row_bytes = slots.shape[1] * heads * head_size * cache.dtype.itemsize
+        together = math.gcd(len(mask), bucket(_PIECE_BYTES // row_bytes, 1))
+        inputs = (queries, slots + layer * geometry.pages * size, mask)
+        return jax.lax.map(one_row, inputs, batch_size=together), cache
 
     return attend
 
@@ -85,6 +116,11 @@ def attend_paged(rows: Queries, geometry: Geometry, decoder: Decoder) -> Attend:
         return mixed[:, None], cache
 
     return attend
+
+
+def _mask(rows: Queries, geometry: Geometry) -> jax.Array:
+    ends = jnp.repeat(rows.ends * geometry.page_size, geometry.page_size, axis=1)
+    return attention.tree_mask(jnp.maximum(rows.nodes, 0), ends)
 
 
 def _read(cache: jax.Array, pages: jax.Array, decoder: Decoder) -> jax.Array:

@@ -16,6 +16,8 @@ _PAGE_SIZES = {"cpu": 1, "gpu": 16, "tpu": 128}
 # Below this many multiplications a call costs the same whatever its size, so a small model gets
 # large buckets, and compiles few programs.
 _LEAST_WORK = 2**24
+# A CPU computes masked scores too, so it prefills in short rows that each read only their own past.
+_CPU_ROW_TOKENS = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,26 +27,30 @@ class Geometry:
     Attributes:
       pages: In each layer of the cache, with the scratch page.
       rows: The most responses that decode at once.
+      prefill_rows: The most rows in a prefill call, each of up to `row_tokens` queries.
       least_rows: The smallest bucket of rows, and of a prefill call's queries.
       least_tokens: Queries and contexts come in multiples of this.
       paged_kernel: Whether decoding reads pages in place with the TPU's kernel.
+      unstacked: Whether decoding uses a copy of the weights with an array for each layer.
     """
 
     page_size: int
     pages: int
     rows: int
     sequence_tokens: int
-    prefill_tokens: int
+    prefill_rows: int
+    row_tokens: int
     round_tokens: int
     least_rows: int
     least_tokens: int
     paged_kernel: bool = False
+    unstacked: bool = False
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def query_bucket(self, tokens: int) -> int:
-        return min(bucket(tokens, max(self.least_rows, self.least_tokens)), self.prefill_tokens)
+        return min(bucket(tokens, max(self.least_rows, self.least_tokens)), self.row_tokens)
 
     def context_bucket(self, pages: int, queries: int = 0) -> int:
         """Powers of two and the sizes halfway between, so at most a third is padding."""
@@ -53,8 +59,8 @@ class Geometry:
         return width * 3 // 4 if width >= 4 * least and pages <= width * 3 // 4 else width
 
     def prefill_context(self, path_pages: int) -> int:
-        """The most pages that a prefill call attends over. More would be mostly masked."""
-        return path_pages + self.pages_for(2 * self.prefill_tokens)
+        """The most pages that a prefill row attends over. More would be mostly masked."""
+        return path_pages + self.pages_for(2 * self.row_tokens)
 
     def row_bucket(self, rows: int) -> int:
         return min(bucket(rows, self.least_rows), self.rows)
@@ -78,16 +84,20 @@ def make_geometry(settings: Settings, decoder: Decoder) -> Geometry:
             f"sampler.cache_tokens is {sampler.cache_tokens}, but one prompt and response can take"
             f" {sequence}. Raise it, or set it to 0."
         )
+    prefill_tokens = -(-sampler.prefill_tokens // least) * least
+    row_tokens = min(prefill_tokens, _CPU_ROW_TOKENS) if platform == "cpu" else prefill_tokens
     return Geometry(
         page_size=page_size,
         pages=pages + 1,
         rows=sampler.rows,
         sequence_tokens=sequence,
-        prefill_tokens=-(-sampler.prefill_tokens // least) * least,
+        prefill_rows=prefill_tokens // row_tokens,
+        row_tokens=row_tokens,
         round_tokens=sampler.round_tokens,
         least_rows=bucket(_LEAST_WORK // decoder.architecture.layer_parameters, least // 4),
         least_tokens=least,
         paged_kernel=platform == "tpu" and settings.model.attention == "auto" and _tiles(decoder),
+        unstacked=platform == "cpu" and decoder.architecture.layer_parameters > _LEAST_WORK,
     )
 
 

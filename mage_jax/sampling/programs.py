@@ -8,10 +8,16 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from mage_jax.models import attention, logits
-from mage_jax.models.decoder import Decoder, Variables
+from mage_jax.models import attention, logits, sharding
+from mage_jax.models.decoder import Attend, Decoder, Variables
 from mage_jax.rollout.records import Tokens
-from mage_jax.sampling.cache import Queries, attend_gathered, attend_paged, cache_layout
+from mage_jax.sampling.cache import (
+    Queries,
+    attend_gathered,
+    attend_paged,
+    attend_piecewise,
+    cache_layout,
+)
 from mage_jax.sampling.drawing import Drawing, draw, shape_logits
 from mage_jax.sampling.geometry import Geometry
 
@@ -96,11 +102,7 @@ def decode(
             positions=rows.queries.positions + step,
             nodes=jnp.where(active, rows.queries.nodes + step, -1),
         )
-        if engine.geometry.paged_kernel:
-            attend = attend_paged(queries, engine.geometry, engine.decoder)
-        else:
-            attend = attend_gathered(queries, engine.geometry, engine.decoder, attention.plain)
-        hidden, cache = _forward(engine, variables, cache, queries, attend)
+        hidden, cache = _forward(engine, variables, cache, queries, _decoding(engine, queries))
         latest, logprob = draw_open(engine, variables, hidden, writable, rows.uniforms[step], how)
         tokens = tokens.at[step].set(jnp.where(active, latest, -1))
         stopped = jnp.isin(latest, jnp.array(engine.stop_tokens, jnp.int32))
@@ -113,8 +115,17 @@ def decode(
     return tokens, logprobs, cache
 
 
+def _decoding(engine: Engine, rows: Queries) -> Attend:
+    mesh = engine.decoder.mesh
+    if engine.geometry.paged_kernel:
+        return attend_paged(rows, engine.geometry, engine.decoder)
+    if engine.attention == "auto" and sharding.platform(mesh) == "cpu" and mesh.size == 1:
+        return attend_piecewise(rows, engine.geometry)
+    return attend_gathered(rows, engine.geometry, engine.decoder, attention.plain)
+
+
 def _forward(
-    engine: Engine, variables: Variables, cache: jax.Array, rows: Queries, attend: Any
+    engine: Engine, variables: Variables, cache: jax.Array, rows: Queries, attend: Attend
 ) -> tuple[jax.Array, jax.Array]:
     hidden, cache = engine.decoder.run(variables, rows.tokens, rows.positions, attend, cache)
     where = cache_layout(engine.decoder, engine.geometry).sharding

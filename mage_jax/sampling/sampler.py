@@ -12,7 +12,7 @@ import numpy as np
 
 from mage_jax import seeds
 from mage_jax.forest import bucket
-from mage_jax.models import sharding
+from mage_jax.models import sharding, weights
 from mage_jax.models.decoder import Variables
 from mage_jax.rollout.records import Request, Response, Tokens, allowed_tokens
 from mage_jax.sampling import programs
@@ -80,6 +80,7 @@ class Sampler:
         """Requests are served within this block. No cached prefix or weight outlives it."""
         self.usage = Usage()
         self._policies = policies
+        self._unstacked: dict[str, Variables] = {}
         self._how = how
         self._table = PageTable(self._geometry.pages, self._geometry.page_size)
         self._waiting: collections.deque[_Job] = collections.deque()
@@ -88,7 +89,7 @@ class Sampler:
         try:
             yield
         finally:
-            del self._policies, self._table
+            del self._policies, self._unstacked, self._table
 
     def round(self, requests: Mapping[int, Request]) -> dict[int, Response]:
         """Admits what fits, decodes for a while, and returns the responses that have ended."""
@@ -97,16 +98,16 @@ class Sampler:
             job.extend((), ())
         self._waiting += (job for job in jobs if not self._finish(job))
         while admitted := self._admit():
-            for variables, batch in self._by_policy(admitted):
-                self._start(variables, batch)
+            for policy, batch in _by_policy(admitted):
+                self._start(self._policies[policy], batch)
             going = [job for job in admitted if not self._finish(job)]
             self._decoding += (job for job in going if not job.request.choices)
             for job in reversed(going):
                 if job.request.choices:
                     self._table.release(job.lease)
                     self._waiting.appendleft(job)
-        for variables, batch in self._by_policy(self._decoding):
-            self._decode(variables, batch)
+        for policy, batch in _by_policy(self._decoding):
+            self._decode(self._for_decoding(policy), batch)
         self._decoding = [job for job in self._decoding if not self._finish(job)]
         finished, self._finished = self._finished, {}
         return finished
@@ -135,11 +136,10 @@ class Sampler:
             admitted.append(self._waiting.popleft())
         return admitted
 
-    def _by_policy(self, jobs: Sequence[_Job]) -> Iterator[tuple[Variables, list[_Job]]]:
-        """Sorting by pages puts each policy's jobs in depth-first order."""
-        ordered = sorted(jobs, key=lambda job: (job.request.policy, job.lease.pages))
-        for policy, batch in itertools.groupby(ordered, key=lambda job: job.request.policy):
-            yield self._policies[policy], list(batch)
+    def _for_decoding(self, policy: str) -> Variables:
+        if self._geometry.unstacked and policy not in self._unstacked:
+            self._unstacked[policy] = weights.unstack(self._policies[policy])
+        return self._unstacked.get(policy, self._policies[policy])
 
     def _start(self, variables: Variables, jobs: Sequence[_Job]) -> None:
         """Prefills the jobs and gives each its next token."""
@@ -172,7 +172,8 @@ class Sampler:
         for rows, finals in prefill_batches(spans, self._geometry):
             hidden, self._cache = programs.prefill(self._engine, variables, self._cache, rows)
             calls.append((hidden, finals))
-        return np.concatenate([np.asarray(each)[0, finals] for each, finals in calls])[span_of_job]
+        ends = [np.concatenate(np.asarray(hidden))[finals] for hidden, finals in calls]
+        return np.concatenate(ends)[span_of_job]
 
     def _choose(
         self, variables: Variables, jobs: Sequence[_Job], hidden: np.ndarray, uniforms: np.ndarray
@@ -233,3 +234,10 @@ class Sampler:
             self._table.release(job.lease)
             self._finished[job.key] = Response(job.tokens, job.logprobs)
         return done
+
+
+def _by_policy(jobs: Sequence[_Job]) -> Iterator[tuple[str, list[_Job]]]:
+    """Sorting by pages puts each policy's jobs in depth-first order."""
+    ordered = sorted(jobs, key=lambda job: (job.request.policy, job.lease.pages))
+    for policy, batch in itertools.groupby(ordered, key=lambda job: job.request.policy):
+        yield policy, list(batch)

@@ -77,7 +77,7 @@ def test_a_snapshot_plays_as_the_policy_did_when_it_was_taken(league):
 def test_snapshots_hold_the_agents_weights_load_once_and_compile_nothing(
     tmp_path, monkeypatch, caplog
 ):
-    seen, load, take_step = [], Policies.load, training._take_step
+    seen, load, take_step = [], Policies.load, training.take_step
 
     def spy(self, contestants, trained):
         seen.append(load(self, contestants, trained))
@@ -88,7 +88,7 @@ def test_snapshots_hold_the_agents_weights_load_once_and_compile_nothing(
             take_step(run)
 
     monkeypatch.setattr(Policies, "load", spy)
-    monkeypatch.setattr(training, "_take_step", watched)
+    monkeypatch.setattr(training, "take_step", watched)
     with caplog.at_level(logging.WARNING):
         train(tmp_path, *LEAGUE, "population.snapshot_every=2", "eval.every=0").succeeded()
     steps = [policies for policies in seen if "mirror" in policies]
