@@ -1,13 +1,14 @@
 """Kuhn poker's opponents. Every strategy is a table of twelve betting probabilities."""
 
 import functools
-import hashlib
 import itertools
+import math
 import random
 from collections.abc import Sequence
 
 import pyspiel
 
+from mage_jax import seeds
 from mage_jax.errors import UserError, unknown
 from mage_jax.games.spiel_opponents import SpielOpponent
 from mage_jax.games.spiel_solvers import average_policy
@@ -25,6 +26,7 @@ _SCRIPTS = {
     "intermediate": (0, 1, 1) * 2 + (0, 0, 1) * 2,
     "always_bet": (1, 1, 1) * 4,
 }
+_TASTE, _PER_CARD = 8, 3  # How far each moves the log-odds of a sampled table.
 _INFORMATION_STATES = [f"{card}{betting}" for betting in SITUATIONS for card in range(3)]
 
 
@@ -84,15 +86,15 @@ def _written(argument: str) -> list[float]:
     return probabilities
 
 
-def _sampled(argument: str) -> tuple[int, ...]:
-    tables = _shuffled_tables()
-    if not argument.isdecimal() or int(argument) >= len(tables):
-        raise UserError(f"'sampled:{argument}' needs a number from 0 to {len(tables) - 1}.")
-    return tables[int(argument)]
-
-
-@functools.cache
-def _shuffled_tables() -> list[tuple[int, ...]]:
-    """Every table of zeros and ones, once. A hash orders them alike in every Python version."""
-    tables = itertools.product((0, 1), repeat=12)
-    return sorted(tables, key=lambda table: hashlib.sha256(bytes(table)).digest())
+def _sampled(argument: str) -> list[float]:
+    """A player with a taste for betting and one for calling, who likes a higher card better."""
+    if not argument.isdecimal():
+        raise UserError(f"'sampled:{argument}' needs a whole number, as in 'sampled:7'.")
+    seed = seeds.derive("kuhn table", int(argument))
+    betting, calling, *quirks = (2 * seeds.uniform(seed, index) - 1 for index in range(14))
+    log_odds = (
+        _TASTE * taste + _PER_CARD * card
+        for taste in (betting, betting, calling, calling)
+        for card in (-1, 0, 1)
+    )
+    return [1 / (1 + math.exp(-odds - quirk)) for odds, quirk in zip(log_odds, quirks, strict=True)]

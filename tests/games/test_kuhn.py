@@ -127,11 +127,11 @@ def test_a_table_samples_its_probabilities():
     assert bets / 4000 == pytest.approx(0.2, abs=4 * (0.2 * 0.8 / 4000) ** 0.5)
 
 
-def test_sampled_tables_all_differ_and_never_change():
-    opponents = [GAME.opponent(f"sampled:{number}") for number in range(4096)]
-    assert len({opponent.probabilities for opponent in opponents}) == 4096
-    assert all(opponent.deterministic for opponent in opponents)
-    assert opponents[0].probabilities == (1, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1)
+def test_sampled_tables_all_differ_in_both_seats_and_never_change():
+    tables = [GAME.opponent(f"sampled:{number}").probabilities for number in range(2000)]
+    assert len({table[:3] for table in tables}) == len({table[3:6] for table in tables}) == 2000
+    assert all(0 < jack < queen < king < 1 for jack, queen, king, *_ in tables)
+    assert tables[0][:3] == pytest.approx((0.034867, 0.710928, 0.936311), abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -143,8 +143,8 @@ def test_sampled_tables_all_differ_and_never_change():
         ("table:" + "/".join(["1.5"] * 12), "12 probabilities"),
         ("table:" + "/".join(["nan"] * 12), "12 probabilities"),
         ("table", "12 probabilities"),
-        ("sampled:4096", "from 0 to 4095"),
-        ("sampled:-1", "from 0 to 4095"),
+        ("sampled:one", "needs a whole number"),
+        ("sampled:-1", "needs a whole number"),
     ],
 )
 def test_bad_opponent_names(name, message):
