@@ -46,7 +46,9 @@ def engine(model=None, **changes):
     """Buckets so coarse that most tests share one program for prefill and one for decoding."""
     sizes = {"page_size": 1, "pages": 512, "rows": 8, "sequence_tokens": 256, "round_tokens": 4}
     buckets = {"prefill_rows": 4, "row_tokens": 16, "least_rows": 8, "least_tokens": 64}
-    return Engine(model or decoder(), Geometry(**sizes | buckets | changes), "auto", STOP_TOKENS)
+    model = model or decoder()
+    layout = {"piecewise": model.mesh.size == 1 and "paged_kernel" not in changes}
+    return Engine(model, Geometry(**sizes | buckets | layout | changes), "auto", STOP_TOKENS)
 
 
 def sample(programs, arrays, requests, temperature=1.0):

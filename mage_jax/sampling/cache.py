@@ -1,7 +1,8 @@
 """The KV cache as a value, and attention that writes to it and reads from it.
 
 The cache is one array [L·P, page size, 2·K, E], with keys and values interleaved by head. All
-layers share it, so that the scan over layers updates it in place.
+layers share it, so that the scan over layers updates it in place. On a single CPU device it is
+[L · 2·K · P · page size, E], where each head's context is read in long runs.
 """
 
 import functools
@@ -34,6 +35,10 @@ class Queries:
 
 def cache_layout(decoder: Decoder, geometry: Geometry) -> jax.ShapeDtypeStruct:
     model = decoder.architecture
+    if geometry.piecewise:
+        vectors = model.layers * 2 * model.kv_heads * geometry.pages * geometry.page_size
+        where = sharding.replicated(decoder.mesh)
+        return jax.ShapeDtypeStruct((vectors, model.head_size), decoder.dtype, sharding=where)
     shape = (model.layers * geometry.pages, geometry.page_size, 2 * model.kv_heads, model.head_size)
     spec = PartitionSpec(None, None, sharding.head_axis(model.kv_heads, decoder.mesh))
     return jax.ShapeDtypeStruct(shape, decoder.dtype, sharding=NamedSharding(decoder.mesh, spec))
@@ -56,30 +61,32 @@ def attend_gathered(
     return attend
 
 
-def attend_piecewise(rows: Queries, geometry: Geometry) -> Attend:
-    """For decoding on a CPU: a few rows at a time, so that their copy stays in its cache."""
+def attend_piecewise(rows: Queries, geometry: Geometry, backend: attention.Backend) -> Attend:
+    """For one CPU: copies a few rows' pages at a time, so that the copy stays in its cache."""
     mask, size = _mask(rows, geometry), geometry.page_size
-    slots = (rows.pages[..., None] * size + jnp.arange(size)).reshape(len(mask), -1)
+    pages, offsets = _places(rows, size)
+    context = (rows.pages[..., None] * size + jnp.arange(size)).reshape(len(mask), -1)
 
     def attend(
         queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        cache = _write(cache, keys, values, rows, layer * geometry.pages)
-        *_, heads, head_size = cache.shape
-        vectors = cache.reshape(-1, head_size)
+        heads = 2 * keys.shape[2]
+        starts = (layer * heads + jnp.arange(heads)) * geometry.pages * size
+        written = (pages * size + offsets)[..., None] + starts
+        entries = jnp.concatenate([keys, values], axis=2)
+        cache = cache.at[written].set(entries, mode="promise_in_bounds")
 
         def one_row(row: tuple[jax.Array, ...]) -> jax.Array:
             asking, where, visible = row
-            # Gathered head by head, which is the order that the products read them in.
-            first = where * heads + jnp.arange(0, heads, 2)[:, None]
-            context = (vectors.at[first + n].get(mode="promise_in_bounds") for n in (0, 1))
-            keys, values = (part.swapaxes(0, 1)[None] for part in context)
-            return attention.plain(asking[None], keys, values, visible[None])[0]
+            keys, values = (
+                cache.at[half[:, None] + where].get(mode="promise_in_bounds").swapaxes(0, 1)
+                for half in jnp.split(starts, 2)
+            )
+            return backend(asking[None], keys[None], values[None], visible[None])[0]
 
-        row_bytes = slots.shape[1] * heads * head_size * cache.dtype.itemsize
+        row_bytes = context.shape[1] * heads * cache.shape[1] * cache.dtype.itemsize
         together = math.gcd(len(mask), bucket(_PIECE_BYTES // row_bytes, 1))
-        inputs = (queries, slots + layer * geometry.pages * size, mask)
-        return jax.lax.map(one_row, inputs, batch_size=together), cache
+        return jax.lax.map(one_row, (queries, context, mask), batch_size=together), cache
 
     return attend
 
@@ -123,6 +130,13 @@ def _mask(rows: Queries, geometry: Geometry) -> jax.Array:
     return attention.tree_mask(jnp.maximum(rows.nodes, 0), ends)
 
 
+def _places(rows: Queries, page_size: int) -> tuple[jax.Array, jax.Array]:
+    """The page, and the place in it, of each query's own key and value."""
+    index, offset = jnp.divmod(jnp.maximum(rows.nodes, 0), page_size)
+    pages = jnp.take_along_axis(rows.pages, index, axis=1)
+    return jnp.where(rows.nodes < 0, SCRATCH_PAGE, pages), offset
+
+
 def _read(cache: jax.Array, pages: jax.Array, decoder: Decoder) -> jax.Array:
     """`cache[pages]`. Unless a page is flat, the TPU compiler transposes the whole cache first."""
 
@@ -139,7 +153,6 @@ def _read(cache: jax.Array, pages: jax.Array, decoder: Decoder) -> jax.Array:
 def _write(
     cache: jax.Array, keys: jax.Array, values: jax.Array, rows: Queries, first_page: jax.Array
 ) -> jax.Array:
-    index, offset = jnp.divmod(jnp.maximum(rows.nodes, 0), cache.shape[1])
-    pages = jnp.where(rows.nodes < 0, SCRATCH_PAGE, jnp.take_along_axis(rows.pages, index, axis=1))
+    pages, offset = _places(rows, cache.shape[1])
     entries = jnp.stack([keys, values], axis=3).reshape(*rows.nodes.shape, *cache.shape[2:])
     return cache.at[first_page + pages, offset].set(entries, mode="promise_in_bounds")

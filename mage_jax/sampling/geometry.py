@@ -31,6 +31,7 @@ class Geometry:
       least_rows: The smallest bucket of rows, and of a prefill call's queries.
       least_tokens: Queries and contexts come in multiples of this.
       paged_kernel: Whether decoding reads pages in place with the TPU's kernel.
+      piecewise: Whether the cache is laid out for `attend_piecewise`.
       unstacked: Whether decoding uses a copy of the weights with an array for each layer.
     """
 
@@ -44,6 +45,7 @@ class Geometry:
     least_rows: int
     least_tokens: int
     paged_kernel: bool = False
+    piecewise: bool = False
     unstacked: bool = False
 
     def pages_for(self, tokens: int) -> int:
@@ -66,10 +68,9 @@ class Geometry:
         return min(bucket(rows, self.least_rows), self.rows)
 
     def decode_context(self, pages: int) -> int:
-        """The kernel skips unused pages by itself, so one width serves it."""
-        if self.paged_kernel:
-            return self.pages_for(self.sequence_tokens)
-        return self.context_bucket(pages)
+        """No wider than one sequence needs. The kernel skips unused pages, so one width serves."""
+        longest, width = self.pages_for(self.sequence_tokens), self.context_bucket(pages)
+        return longest if self.paged_kernel or pages <= longest < width else width
 
 
 def make_geometry(settings: Settings, decoder: Decoder) -> Geometry:
@@ -97,6 +98,7 @@ def make_geometry(settings: Settings, decoder: Decoder) -> Geometry:
         least_rows=bucket(_LEAST_WORK // decoder.architecture.layer_parameters, least // 4),
         least_tokens=least,
         paged_kernel=platform == "tpu" and settings.model.attention == "auto" and _tiles(decoder),
+        piecewise=platform == "cpu" and decoder.mesh.size == 1,
         unstacked=platform == "cpu" and decoder.architecture.layer_parameters > _LEAST_WORK,
     )
 

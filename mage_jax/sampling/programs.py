@@ -8,7 +8,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from mage_jax.models import attention, logits, sharding
+from mage_jax.models import attention, logits
 from mage_jax.models.decoder import Attend, Decoder, Variables
 from mage_jax.rollout.records import Tokens
 from mage_jax.sampling.cache import (
@@ -47,8 +47,7 @@ def prefill(
 ) -> tuple[jax.Array, jax.Array]:
     """Computes `rows` into the cache. Returns their hidden states [B, T, D] and the cache."""
     backend = attention.choose_backend(engine.attention, engine.decoder.mesh)
-    attend = attend_gathered(rows, engine.geometry, engine.decoder, backend)
-    return _forward(engine, variables, cache, rows, attend)
+    return _forward(engine, variables, cache, rows, _over_copies(engine, rows, backend))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -102,7 +101,11 @@ def decode(
             positions=rows.queries.positions + step,
             nodes=jnp.where(active, rows.queries.nodes + step, -1),
         )
-        hidden, cache = _forward(engine, variables, cache, queries, _decoding(engine, queries))
+        if engine.geometry.paged_kernel:
+            attend = attend_paged(queries, engine.geometry, engine.decoder)
+        else:
+            attend = _over_copies(engine, queries, attention.plain)
+        hidden, cache = _forward(engine, variables, cache, queries, attend)
         latest, logprob = draw_open(engine, variables, hidden, writable, rows.uniforms[step], how)
         tokens = tokens.at[step].set(jnp.where(active, latest, -1))
         stopped = jnp.isin(latest, jnp.array(engine.stop_tokens, jnp.int32))
@@ -115,13 +118,10 @@ def decode(
     return tokens, logprobs, cache
 
 
-def _decoding(engine: Engine, rows: Queries) -> Attend:
-    mesh = engine.decoder.mesh
-    if engine.geometry.paged_kernel:
-        return attend_paged(rows, engine.geometry, engine.decoder)
-    if engine.attention == "auto" and sharding.platform(mesh) == "cpu" and mesh.size == 1:
-        return attend_piecewise(rows, engine.geometry)
-    return attend_gathered(rows, engine.geometry, engine.decoder, attention.plain)
+def _over_copies(engine: Engine, rows: Queries, backend: attention.Backend) -> Attend:
+    if engine.geometry.piecewise:
+        return attend_piecewise(rows, engine.geometry, backend)
+    return attend_gathered(rows, engine.geometry, engine.decoder, backend)
 
 
 def _forward(

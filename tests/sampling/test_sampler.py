@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mage_jax import seeds
+from mage_jax.sampling import cache
 from mage_jax.sampling.batches import Span, decode_batch
 from mage_jax.sampling.drawing import Drawing
 from mage_jax.sampling.sampler import Sampler
@@ -35,11 +36,22 @@ def assert_uncached(requests, responses, arrays=AGENT, temperature=1.0, shape=to
         assert tokens in request.choices if request.choices else len(tokens) <= request.limit
 
 
-@pytest.mark.parametrize("page_size", [1, 4])
-def test_cached_equals_uncached(page_size):
+@pytest.mark.parametrize(("page_size", "piecewise"), [(1, True), (4, True), (4, False)])
+def test_cached_equals_uncached(page_size, piecewise):
+    engine = toy.engine(page_size=page_size, piecewise=piecewise)
     requests = mixed_requests()
-    responses = toy.sample(toy.engine(page_size=page_size), AGENT, requests, temperature=0.6)
+    responses = toy.sample(engine, AGENT, requests, temperature=0.6)
     assert_uncached(requests, responses, temperature=0.6)
+
+
+@pytest.mark.parametrize("rank", [0, toy.LORA_RANK])
+def test_decoding_over_unstacked_weights_in_pieces_equals_uncached(rank, monkeypatch):
+    monkeypatch.setattr(cache, "_PIECE_BYTES", 2**14)  # Two rows at a time.
+    model = toy.decoder(lora_rank=rank)
+    sampler, requests = Sampler(toy.engine(model, unstacked=True), toy.WRITABLE), mixed_requests()
+    for arrays in (toy.variables(model, seed) for seed in (0, 1)):
+        with sampler.serving({"agent": arrays}, Drawing(1.0)):
+            assert_uncached(requests, sampler.complete(requests), arrays)
 
 
 @pytest.mark.parametrize("page_size", [1, 4])
