@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from mage_jax.cli import arguments
 from mage_jax.errors import RunError, Stopped, UserError
+from mage_jax.runs.allocator import keep_freed_memory
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory. Turn on learner.remat, or lower sampler.rows,"
@@ -20,6 +21,7 @@ _OUT_OF_MEMORY = (
 
 
 def main() -> NoReturn:
+    keep_freed_memory()
     status = run(sys.argv[1:])
     if status == 1:  # Exiting politely would wait for hosts that may be waiting for this one.
         sys.stdout.flush()

@@ -5,6 +5,7 @@ stretch of text is always a shared stretch of tokens.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -31,10 +32,10 @@ class Wording:
     """The text of one prompt, split by what may be dropped when it is too long."""
 
     rules: str
-    memory: Sequence[Sequence[str]]  # The blocks of each earlier episode, oldest first.
+    memory: tuple[tuple[str, ...], ...]  # The blocks of each earlier episode, oldest first.
     heading: str
-    events: Sequence[str]
-    ending: Sequence[str]
+    events: tuple[str, ...]
+    ending: tuple[str, ...]
 
     def blocks(self) -> list[str]:
         memory = itertools.chain.from_iterable(self.memory)
@@ -65,9 +66,11 @@ class Prompter:
             events = past.events if self._rollout.memory != "reflection" else ()
             note = () if past.note is None else (f"Your note: {past.note}",)
             earlier.append((f"Episode {number}:", *events, *note))
-        return Wording(self._rules, earlier, f"Episode {len(memory) + 1}:", view.events, ending)
+        heading = f"Episode {len(earlier) + 1}:"
+        return Wording(self._rules, tuple(earlier), heading, tuple(view.events), tuple(ending))
 
 
+@functools.lru_cache(maxsize=1024)  # Equal prompts become one object, which is also sent only once.
 def encode_prompt(wording: Wording, codec: Codec, limit: int) -> tuple[Tokens, int]:
     """The prompt's tokens, and how many entries were dropped to keep them within `limit`.
 
@@ -84,7 +87,7 @@ def encode_prompt(wording: Wording, codec: Codec, limit: int) -> tuple[Tokens, i
         if wording.memory:
             wording = dataclasses.replace(wording, memory=wording.memory[1:])
         elif len(wording.events) > 2:
-            wording = dataclasses.replace(wording, events=[wording.events[0], *wording.events[2:]])
+            wording = dataclasses.replace(wording, events=(wording.events[0], *wording.events[2:]))
         else:
             break
     raise UserError(

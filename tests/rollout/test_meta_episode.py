@@ -64,6 +64,11 @@ def test_the_memory_mode_decides_what_a_later_episode_sees(constrained, memory, 
     assert [each in last for each in ("Your note: n1", "Your note: n2")] == [notes] * 2
 
 
+def test_without_memory_every_episode_has_the_same_prompt():
+    first, *later = prompts(play(matchup(), memory="none"))
+    assert later == [first] * 2
+
+
 def test_a_reflection_sees_its_episode_and_earlier_notes_even_without_history():
     second = prompts(play(matchup(starts=(KING_JACK, JACK_KING, 0)), memory="reflection"))[3]
     assert "You lose 2." in second and "Your note: n1" in second
