@@ -1,0 +1,154 @@
+"""Runs every workload on every side in turn, and reports how many times faster mage_jax is."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import json
+import math
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.work import Job, Replay, Result, Sample, Side, Step
+from mage_jax.models import hub
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OURS, TRANSFORMERS, TUNIX, BY_HAND = "mage_jax", "transformers", "Tunix", "transformers, by hand"
+WORKS: dict[str, Callable[[], Sample | Replay | Step]] = {
+    "A": workloads.shared_prompts,
+    "B": workloads.unrelated_prompts,
+    "C full": lambda: workloads.unrelated_update(lora_rank=0),
+    "C LoRA": lambda: workloads.unrelated_update(lora_rank=8),
+    "D": workloads.kuhn_step,
+    "E": workloads.tictactoe_step,
+}
+_AGREEMENT = {"float32": 1e-3, "bfloat16": 5e-2}
+_MOST_PEER_SECONDS = 130  # A peer's run that takes longer is not repeated.
+_MOST_PEER_TOKENS = 100_000  # Beyond this, a peer on a CPU would need hours.
+
+Results = dict[str, list[Result]]  # By side.
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    sides: Mapping[str, Side]
+    folder: Path
+    platform: str
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.platform == "cpu" else "bfloat16"
+
+    def run(self, side: str, method: str, work: Sample | Replay | Step | None) -> Result:
+        if self.platform != "cpu":  # An accelerator, or its memory, serves one process at a time.
+            for name in self.sides.keys() - {side}:
+                self.sides[name].close()
+        result = self.sides[side].run(Job(method, work, self.folder, self.dtype))
+        print(f"  {side}, {method}: {result.seconds:.2f} s {result.figures}", file=sys.stderr)
+        return result
+
+    def alternate(self, work: Sample | Replay | Step, repeats: int) -> Results:
+        """Ours, each peer, ours again, and so on."""
+        results: Results = collections.defaultdict(list)
+        method = {Sample: "sample", Replay: "learn", Step: "step"}[type(work)]
+        for _ in range(repeats):
+            ours = self.run(OURS, method, work)
+            results[OURS].append(ours)
+            for name, arguments in self._peers(work, ours).items():
+                if all(each.seconds < _MOST_PEER_SECONDS for each in results[name]):
+                    results[name].append(self.run(*arguments))
+                    check_agreement(name, ours, results[name][-1], _AGREEMENT[self.dtype])
+        return results
+
+    def _peers(self, work: Sample | Replay | Step, ours: Result) -> dict[str, tuple]:
+        peers: dict[str, tuple] = {}
+        if ours.replay:
+            long = ours.figures.get("separate_tokens", 0) > _MOST_PEER_TOKENS
+            replay = dataclasses.replace(ours.replay, extrapolate=long and self.platform == "cpu")
+            peers[TRANSFORMERS] = (TRANSFORMERS, "replay", replay)
+        elif isinstance(work, Sample):
+            peers |= {name: (name, "sample", work) for name in (TRANSFORMERS, TUNIX)}
+            if work.copies > 1:
+                peers[BY_HAND] = (TRANSFORMERS, "sample_prefilled_once", work)
+        return {name: job for name, job in peers.items() if job[0] in self.sides}
+
+
+def check_agreement(peer: str, ours: Result, theirs: Result, tolerance: float) -> None:
+    """A ratio means nothing unless both sides did the same work."""
+    for name in ours.figures.keys() & {"sampled", "loss", "grad_norm"}:
+        allowed = 0 if name == "sampled" else tolerance
+        if not math.isclose(ours.figures[name], theirs.figures[name], rel_tol=allowed):
+            raise SystemExit(
+                f"{name} is {ours.figures[name]} for {OURS}, but {theirs.figures[name]} for {peer}."
+            )
+
+
+def summarise(results: Results) -> dict[str, Any]:
+    """`ratio` is against the fastest peer as it comes, so without prefilling by hand."""
+    sides: dict[str, Any] = {
+        name: {
+            "median_seconds": statistics.median(each.seconds for each in runs),
+            "seconds": [each.seconds for each in runs],
+            "compile_seconds": runs[0].compile_seconds,
+            **{key: statistics.median(r.figures[key] for r in runs) for key in runs[0].figures},
+        }
+        for name, runs in results.items()
+    }
+    peers = [sides[name]["median_seconds"] for name in (TRANSFORMERS, TUNIX) if name in sides]
+    ratio = min(peers) / sides[OURS]["median_seconds"] if peers else None
+    return {"ratio": ratio, "sides": sides}
+
+
+def describe(name: str, work: Mapping[str, Any]) -> str:
+    lines = [f"{name}: " + (f"{work['ratio']:.2f}×" if work["ratio"] else "no peer runs here")]
+    for side, figures in work["sides"].items():
+        runs = figures["seconds"]
+        lines.append(
+            f"  {side:<22}{figures['median_seconds']:>9.1f} s ({min(runs):.1f} to {max(runs):.1f}"
+            f" in {len(runs)}), compiling {figures['compile_seconds']:.0f} s"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description=__doc__)
+    parser.add_argument("--json", type=Path, help="write the figures to this file")
+    parser.add_argument("--works", default="ABCDE", help="the workloads to run (ABCDE)")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each side (3)")
+    parser.add_argument("--platform", default="cpu", help=argparse.SUPPRESS)
+    parser.add_argument("--pytorch", help=argparse.SUPPRESS)
+    parser.add_argument("--tunix", help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if not flags.works or set(flags.works) - set("ABCDE") or flags.repeats < 1:
+        parser.error("--works takes letters from A to E, and --repeats at least 1")
+    if flags.json and not flags.json.parent.is_dir():
+        parser.error(f"there is no folder {flags.json.parent}")
+
+    modules = {
+        OURS: (sys.executable, "ours"),
+        TRANSFORMERS: (flags.pytorch, "pytorch"),
+        TUNIX: (flags.tunix, "tunix_sampler"),
+    }
+    sides = {name: Side(python, module) for name, (python, module) in modules.items() if python}
+    bench = Bench(sides, hub.fetch(MODEL, hub.TEXT_FILES + hub.WEIGHT_FILES), flags.platform)
+    with contextlib.ExitStack() as stack:
+        for side in sides.values():
+            stack.callback(side.close)
+        rate = bench.run(OURS, "multiply", None).figures["gflops"]
+        print(f"A large matrix product runs at {rate:.0f} GFLOP/s.", flush=True)
+        report: dict[str, Any] = {"ratios": {}, "matrix_product_gflops": rate, "works": {}}
+        for name in (name for name in WORKS if name[0] in flags.works):
+            work = report["works"][name] = summarise(bench.alternate(WORKS[name](), flags.repeats))
+            if ratio := work["ratio"]:  # C has the lower of its two.
+                report["ratios"][name[0]] = min(ratio, report["ratios"].get(name[0], ratio))
+            print(describe(name, work), flush=True)
+            if flags.json:
+                flags.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

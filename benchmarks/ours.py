@@ -1,0 +1,176 @@
+"""mage_jax's side of the benchmark: the sampler, learner and training step that users get."""
+
+import dataclasses
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.compiling import compile_clock
+from benchmarks.work import Job, Replay, Result, Sample, Step, Turn, serve
+from mage_jax import training
+from mage_jax.forest import Forest
+from mage_jax.games.loading import load_game
+from mage_jax.learning import packing, update
+from mage_jax.learning.learner import Learner
+from mage_jax.models.blueprint import make_blueprint
+from mage_jax.rollout import records
+from mage_jax.rollout.chat import Codec
+from mage_jax.runs.allocator import keep_freed_memory
+from mage_jax.runs.config import freeze
+from mage_jax.runs.experiment import Experiment
+from mage_jax.runs.model import Model
+from mage_jax.runs.run import open_run
+from mage_jax.runs.workdir import Workdir
+from mage_jax.sampling.drawing import Drawing
+from mage_jax.sampling.sampler import Sampler
+from mage_jax.settings import Settings
+
+
+def warmed_up(measure: Callable[[Job], Result]) -> Callable[[Job], Result]:
+    """A run that compiled anything is thrown away, and made again."""
+
+    def run(job: Job) -> Result:
+        with compile_clock() as compiled:
+            result = measure(job)
+        if not result.compile_seconds:
+            return result
+        return dataclasses.replace(measure(job), compile_seconds=compiled())
+
+    return run
+
+
+def sample(job: Job) -> Result:
+    work = job.work
+    assert isinstance(work, Sample)
+    lengths = {"prompt_tokens": max(map(len, work.prompts)), "response_tokens": work.new_tokens}
+    model = _model(job, {"rollout": lengths})
+    sampler = Sampler(dataclasses.replace(model.placement.engine, stop_tokens=()), model.writable)
+    policies = jax.block_until_ready({"agent": model.policy(model.untrained())})
+    prompts = [prompt for prompt in work.prompts for _ in range(work.copies)]
+    requests = [records.Request(p, "agent", n, work.new_tokens) for n, p in enumerate(prompts)]
+    with compile_clock() as compiled, sampler.serving(policies, Drawing(1.0)):
+        started = time.perf_counter()
+        responses = sampler.complete(requests)
+        seconds = time.perf_counter() - started
+    return Result(seconds, compiled(), {"sampled": sum(len(each.tokens) for each in responses)})
+
+
+def learn(job: Job) -> Result:
+    work = job.work
+    assert isinstance(work, Replay)
+    model, settings = _model(job, work.settings), freeze(work.settings)
+    objective, shape = model.placement.objective, model.placement.objective.decoder.architecture
+    state = update.initial_state(objective, model.untrained())
+    replay = dataclasses.replace(work, adapter=_adapter(settings, state.trained))
+    learner = Learner(objective, settings.optimizer, model.placement.rows, state, model.constants())
+    minibatches = [[_example(turn) for turn in turns] for turns in work.minibatches]
+    jax.block_until_ready((learner.state, learner.constants))
+    with compile_clock() as compiled:
+        started = time.perf_counter()
+        row = learner.learn(minibatches, update.rates_at(1, settings))
+        jax.block_until_ready(learner.state)
+        seconds = time.perf_counter() - started
+    uses = shape.layer_parameters * row["tokens/packed"]
+    uses += shape.vocabulary * shape.width * row["tokens/open"]
+    flops = (4 if settings.model.lora_rank else 6) * uses / objective.decoder.mesh.size
+    figures = {"loss": row["loss"], "grad_norm": row["grad_norm"], "gflops": flops / seconds / 1e9}
+    return Result(seconds, compiled(), figures, replay)
+
+
+def step(job: Job) -> Result:
+    assert isinstance(job.work, Step)
+    settings = _settings(job, job.work.settings)
+    with tempfile.TemporaryDirectory() as folder, open_run(settings, Workdir(folder)) as run:
+        adapter = _adapter(settings, run.learner.state.trained)
+        with compile_clock() as compiled:
+            played, minibatches = training.take_step(run)
+        started = time.perf_counter()
+        run.save()
+        run.checkpoints.wait()
+        saving = (time.perf_counter() - started) / settings.checkpoint.every
+        row = json.loads((Workdir(folder).root / "metrics.jsonl").read_text())
+
+    started = time.perf_counter()
+    for examples in minibatches:
+        packing.pack(examples, run.learner.rows)
+    waiting = time.perf_counter() - started + saving
+    waiting += row["time/game_host"] + row["time/credit"] + row["time/logging"]
+    seconds = row["time/step"] + saving
+
+    waves: list[list[Turn]] = [[] for _ in range(max(len(meta.turns) for meta in played))]
+    for meta in played:
+        for wave, turn in zip(waves, meta.turns, strict=False):
+            if example := packing.make_example(turn, 0.0):
+                wave.append(_turn(example))
+    forest = Forest()
+    for context in sorted({turn.context for wave in waves for turn in wave}):
+        forest.add(context)
+    figures = {
+        "loss": row["loss"],
+        "grad_norm": row["grad_norm"],
+        "rollout_seconds": row["time/rollout"],
+        "update_seconds": row["time/update"],
+        "game_host_seconds": row["time/game_host"],
+        "host_share": waiting / seconds,
+        "separate_tokens": row["tokens/separate"],
+        "distinct_tokens": len(forest),
+    }
+    turns = [[_turn(example) for example in examples] for examples in minibatches]
+    return Result(seconds, compiled(), figures, Replay(waves, turns, job.work.settings, adapter))
+
+
+def multiply(job: Job) -> Result:
+    """The best rate of a large matrix product on one device."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix, times = jnp.ones((size, size), job.dtype), []
+    for _ in range(10):
+        started = time.perf_counter()
+        jnp.matmul(matrix, matrix).block_until_ready()
+        times.append(time.perf_counter() - started)
+    return Result(min(times), figures={"gflops": 2 * size**3 / min(times) / 1e9})
+
+
+def _settings(job: Job, values: dict[str, Any]) -> Settings:
+    settings = freeze(values)
+    model = dataclasses.replace(settings.model, source=str(job.folder), dtype=job.dtype)
+    return dataclasses.replace(settings, model=model)
+
+
+def _model(job: Job, values: dict[str, Any]) -> Model:
+    """A model for free text. Its game is never played."""
+    settings = _settings(job, values | {"rollout": values["rollout"] | {"constrained": False}})
+    game = load_game(settings.game.name, {})
+    blueprint = make_blueprint(settings, game)
+    return Model(Experiment(settings, game, blueprint, Codec(blueprint.chat)))
+
+
+def _adapter(settings: Settings, trained: Any) -> dict[str, list]:
+    layers = trained["layers"] if settings.model.lora_rank else {}
+    return {name: np.asarray(factors["a"]).tolist() for name, factors in layers.items()}
+
+
+def _example(turn: Turn) -> packing.Example:
+    request = records.Request(turn.prompt, "agent", 0, len(turn.response))
+    record = records.Turn(1, "play", "", request, records.Response(turn.response, turn.logprobs))
+    return packing.Example(record, turn.advantage, turn.sampled, turn.context)
+
+
+def _turn(example: packing.Example) -> Turn:
+    request, response = example.turn.request, example.turn.response
+    written = [response.tokens[:at] for at in example.sampled] if request.choices else []
+    allowed = tuple(records.allowed_tokens(request.choices, each) for each in written)
+    sampled = tuple(example.sampled)
+    return Turn(
+        request.prompt, response.tokens, sampled, allowed, response.logprobs, example.advantage
+    )
+
+
+if __name__ == "__main__":
+    keep_freed_memory()  # As the command does.
+    serve(sample=warmed_up(sample), learn=warmed_up(learn), step=warmed_up(step), multiply=multiply)

@@ -1,0 +1,69 @@
+"""The five workloads. A to C are on seeded random tokens, D and E on real games."""
+
+import dataclasses
+import math
+import random
+from typing import Any
+
+from ml_collections import ConfigDict
+
+import mage_jax
+from benchmarks.work import Replay, Sample, Step, Tokens, Turn
+from mage_jax.games import tictactoe
+from mage_jax.runs.config import freeze
+
+PROMPT_TOKENS = 256
+_IDS = range(100, 40_000)  # Ordinary tokens of SmolLM2.
+
+
+def shared_prompts() -> Sample:
+    return Sample(_sequences(16, PROMPT_TOKENS), copies=8, new_tokens=32)
+
+
+def unrelated_prompts() -> Sample:
+    return Sample(_sequences(64, PROMPT_TOKENS), copies=1, new_tokens=64)
+
+
+def unrelated_update(lora_rank: int) -> Replay:
+    config = mage_jax.default_config()
+    config.model.lora_rank = lora_rank
+    config.rollout.prompt_tokens = PROMPT_TOKENS
+    config.rollout.response_tokens = new = 32
+    config.learner.rows_per_device = 4
+    config.learner.logit_chunk = new
+    logprobs = (-math.log(len(_IDS)),) * new
+    turns = [
+        Turn(tokens[:-new], tokens[-new:], tuple(range(new)), (), logprobs, (-1.0) ** number)
+        for number, tokens in enumerate(_sequences(8, PROMPT_TOKENS + new))
+    ]
+    return Replay([], [turns], _plain(config), {})
+
+
+def kuhn_step() -> Step:
+    return Step(_plain(mage_jax.get_config("kuhn_smol")))
+
+
+def tictactoe_step() -> Step:
+    """One group, as a peer needs minutes for it. The untrained model uses up all of its turns."""
+    config = mage_jax.default_config()
+    config.model.lora_rank = 8
+    config.game.name = "tictactoe"
+    config.population.opponents = tictactoe.PAPER_POOL
+    config.rollout.groups = 1
+    config.rollout.group_size = 8
+    config.rollout.episodes = 2
+    config.rollout.constrained = False
+    config.rollout.prompt_tokens = 448
+    config.rollout.response_tokens = 64
+    config.learner.row_tokens = 1024
+    config.learner.logit_chunk = 128
+    return Step(_plain(config))
+
+
+def _sequences(count: int, length: int) -> list[Tokens]:
+    rng = random.Random(0)
+    return [tuple(rng.choices(_IDS, k=length)) for _ in range(count)]
+
+
+def _plain(config: ConfigDict) -> dict[str, Any]:
+    return dataclasses.asdict(freeze(config))

@@ -1,0 +1,56 @@
+"""Both sides of the benchmark do the same work, on a model small enough for a test."""
+
+import dataclasses
+import sys
+
+import pytest
+import torch
+import transformers
+
+from benchmarks import compare, workloads
+from benchmarks.work import Result, Sample, Side
+from mage_jax.models import hub
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("model"), hub.fetch(compare.MODEL, hub.TEXT_FILES)
+    sizes = {"hidden_size": 36, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 4}
+    config = transformers.AutoConfig.from_pretrained(source, initializer_range=0.2, **sizes)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    modules = {compare.OURS: "ours", compare.TRANSFORMERS: "pytorch"}
+    sides = {name: Side(sys.executable, module) for name, module in modules.items()}
+    yield compare.Bench(sides, folder, "cpu")
+    for side in sides.values():
+        side.close()
+
+
+def test_every_side_samples_the_tokens_asked_for(bench):
+    results = bench.alternate(Sample([(5, 6, 7), (8, 9, 10)], copies=2, new_tokens=3), repeats=2)
+    assert {side: [each.figures["sampled"] for each in runs] for side, runs in results.items()} == {
+        side: [12, 12] for side in (compare.OURS, compare.TRANSFORMERS, compare.BY_HAND)
+    }
+    assert results[compare.OURS][0].compile_seconds > 0 == results[compare.OURS][1].compile_seconds
+
+
+def test_a_step_of_several_minibatches_has_pytorchs_loss_with_equal_turns_merged_or_not(bench):
+    step = workloads.kuhn_step()
+    step.settings["rollout"].update(groups=4, group_size=4)
+    step.settings["learner"].update(row_tokens=192)
+    ours = bench.run(compare.OURS, "step", step)
+    assert len(ours.replay.minibatches) > 1
+    for merged in (False, True):
+        replay = dataclasses.replace(ours.replay, extrapolate=merged)
+        compare.check_agreement("", ours, bench.run(compare.TRANSFORMERS, "replay", replay), 1e-4)
+
+
+def test_a_ratio_is_against_the_fastest_peer_and_needs_equal_work():
+    times = {compare.OURS: [1, 2, 9], compare.TRANSFORMERS: [8], compare.TUNIX: [6]}
+    results = {side: [Result(each) for each in runs] for side, runs in times.items()}
+    assert compare.summarise(results | {compare.BY_HAND: [Result(1)]})["ratio"] == 3
+    with pytest.raises(SystemExit, match=r"loss is 1\.0 for mage_jax, but 1\.01 for peer"):
+        compare.check_agreement("peer", *(Result(1, 0, {"loss": x}) for x in (1.0, 1.01)), 1e-3)
