@@ -57,6 +57,7 @@ def take_step(run: Run) -> tuple[list[MetaEpisode], list[list[Example]]]:
     with timed("update"):
         row = run.learner.learn(batches, rates_at(step, settings))
     with timed("logging"):
+        run.check_lock()
         run.journal.write_transcripts(step, played, credits)
         row |= metrics.play_metrics(played, credits)
         row |= metrics.sampler_metrics(hosts.all_gather(run.arena.sampler.usage))

@@ -198,6 +198,16 @@ def test_a_run_in_a_bucket_resumes_after_a_preemption(unbroken, tmp_path):
     assert not (tmp_path / ".lock").exists()
 
 
+def test_a_run_that_has_lost_its_lease_stops_without_writing(tmp_path):
+    def take_over():
+        (tmp_path / ".lock").write_text("successor 1")
+
+    with before_call(Learner, "learn", 2, take_over):
+        failed = train(tmp_path)
+    assert failed.status == 1 and "lost its lock" in failed.stderr
+    assert len(untimed_metrics(tmp_path)) == 1 and checkpoint_steps(tmp_path) == []
+
+
 def usage(process):
     """Bytes of memory, less the libraries that the system may page out, and open files."""
     memory = process.memory_info()

@@ -30,6 +30,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     flags = _make_parser().parse_args(others, argparse.Namespace(overrides=overrides))
     if overrides and flags.command in _WITHOUT_CONFIG:
         raise UserError(f"'{flags.command}' takes a run as it is, so leave out {_OVERRIDE}…")
+    if flags.command == "eval" and flags.workdir is None and flags.config is None:
+        raise UserError("Give 'eval' a --workdir, a --config or both.")
     return flags
 
 
@@ -57,9 +59,8 @@ def _make_parser() -> argparse.ArgumentParser:
     many.add_argument("--host-id", type=int, help="which of them this is, from 0")
 
     score = command("eval", "Score a run, an untrained model or a scripted policy.")
-    subject = score.add_mutually_exclusive_group(required=True)
-    subject.add_argument("--workdir", help=workdir)
-    subject.add_argument("--config", help=f"{config}, to score its untrained model")
+    score.add_argument("--workdir", help=f"{workdir}; without it, the model is untrained")
+    score.add_argument("--config", help=f"{config} (default: the run's own)")
     which = score.add_mutually_exclusive_group()
     which.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
     which.add_argument("--policy", help="a scripted policy, such as random or always_bet")

@@ -42,7 +42,7 @@ def evaluate(
     settings = stored.settings_for_playing(folder, config)
     needs_model = not all(each.scripted for each in [agent, *_opponents(settings)])
     if needs_model:
-        experiment = stored.open_experiment(folder, config)
+        experiment = stored.open_experiment(folder, settings)
     else:  # Nothing is sampled, so don't fetch a large model.
         experiment = prepare(dataclasses.replace(settings, model=ModelSettings()))
     check_scripts(experiment.game, [agent])

@@ -79,16 +79,16 @@ def play_league(workdir: str | os.PathLike, config: ConfigDict | None, tasks: in
     if tasks < 2:
         raise UserError("--tasks must be at least 2.")
     folder = Workdir(workdir)
-    experiment = stored.open_experiment(folder, config)
-    settings, game = experiment.settings, experiment.game
-    if game.seats != 2:
-        raise UserError(f"A league needs two seats, and '{settings.game.name}' has one.")
-    settings = dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, tasks=tasks))
-    # Stopping at a success would favour whichever member is counted as the agent.
-    rollout = dataclasses.replace(settings.rollout, stop_on_success=False)
-    experiment = dataclasses.replace(
-        experiment, settings=dataclasses.replace(settings, rollout=rollout)
+    settings = stored.settings_for_playing(folder, config)
+    settings = dataclasses.replace(
+        settings,
+        eval=dataclasses.replace(settings.eval, tasks=tasks),
+        # Stopping at a success would favour whichever member is counted as the agent.
+        rollout=dataclasses.replace(settings.rollout, stop_on_success=False),
     )
+    experiment = stored.open_experiment(folder, settings)
+    if (game := experiment.game).seats != 2:
+        raise UserError(f"A league needs two seats, and '{settings.game.name}' has one.")
 
     model = Model(experiment)
     trained, population = stored.read_weights(folder, model.trained_layout())

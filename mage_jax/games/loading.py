@@ -24,6 +24,7 @@ BUILT_IN = {
     "alfworld": "mage_jax.games.alfworld.game:AlfWorld",
     "webshop": "mage_jax.games.webshop.game:WebShop",
 }
+PATH_OPTIONS = ("data", "levels", "evaluation_levels")  # In built-in games, these name files.
 
 
 class RandomOpponent(Opponent):

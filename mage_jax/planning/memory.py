@@ -14,7 +14,7 @@ from rich.table import Table
 from mage_jax.errors import UserError
 from mage_jax.learning import update
 from mage_jax.planning import programs
-from mage_jax.population.pool import SNAPSHOTS, parse_pool
+from mage_jax.population.pool import SNAPSHOTS, outsiders, parse_pool
 from mage_jax.runs.placement import Placement
 from mage_jax.sampling.cache import cache_layout
 from mage_jax.settings import Settings
@@ -99,14 +99,12 @@ def make_plan(settings: Settings, placement: Placement, limit_bytes: int) -> Pla
     pool = parse_pool(settings.population.opponents)
     population = settings.population
     snapshots = min(population.active_snapshots, population.capacity) * (SNAPSHOTS in pool)
-    named = {*pool, *parse_pool(settings.eval.opponents)}
-    outsiders = sum(each.name.startswith(("run:", "model:")) for each in named)
     resident = {
         "training state": _bytes(update.state_layout(placement.objective)),
         "starting model": _bytes(programs.constants_layout(placement).starting),
         "sampler's weights": _bytes(policy),
         "opponents' weights": snapshots * _bytes(policy[placement.objective.collection])
-        + outsiders * _bytes(policy["params"]),
+        + len(outsiders(settings)) * _bytes(policy["params"]),
         "KV cache": _bytes(cache_layout(engine.decoder, geometry)),
     }
     temporaries, seconds = {}, {}

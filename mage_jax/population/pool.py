@@ -8,18 +8,24 @@ from collections.abc import Mapping, Sequence
 from mage_jax import seeds
 from mage_jax.errors import UserError
 from mage_jax.rollout.records import NOBODY, Contestant
+from mage_jax.settings import Settings
 
 Pool = Mapping[Contestant, float]  # The weights sum to 1.
 
 MIRROR = Contestant("mirror", scripted=False)  # The agent's current weights.
 SNAPSHOTS = Contestant("snapshots", scripted=False)  # Stands for a draw among the snapshots.
+_OUTSIDERS = ("run:", "model:")
 
 
 def contestant(name: str) -> Contestant:
-    is_model = name in (MIRROR.name, SNAPSHOTS.name) or name.startswith(
-        ("snapshot:", "run:", "model:")
-    )
+    is_model = name in (MIRROR.name, SNAPSHOTS.name) or name.startswith(("snapshot:", *_OUTSIDERS))
     return Contestant(name, scripted=not is_model)
+
+
+def outsiders(settings: Settings) -> list[Contestant]:
+    """The models from other runs or from Hugging Face that training or evaluation plays."""
+    named = {**parse_pool(settings.eval.opponents), **parse_pool(settings.population.opponents)}
+    return [each for each in named if each.name.startswith(_OUTSIDERS)]
 
 
 def snapshot(step: int) -> Contestant:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mage_jax.errors import UserError
-from mage_jax.games.loading import load_game, load_opponent
+from mage_jax.games.loading import BUILT_IN, PATH_OPTIONS, load_game, load_opponent
 from mage_jax.games.protocol import Game
 from mage_jax.models.blueprint import Blueprint, make_blueprint
 from mage_jax.population.pool import SNAPSHOTS, parse_pool
@@ -33,7 +33,14 @@ def with_absolute_paths(settings: Settings) -> Settings:
     model, game = settings.model, settings.game
     if model.source != "tiny" and (folder := Path(model.source).expanduser()).is_dir():
         model = dataclasses.replace(model, source=str(folder.resolve()))
-    game = dataclasses.replace(game, name=_with_absolute_file(game.name))
+    paths = {
+        name: str(Path(value).expanduser().resolve())
+        for name, value in game.options.items()
+        if game.name in BUILT_IN and name in PATH_OPTIONS and value and isinstance(value, str)
+    }
+    game = dataclasses.replace(
+        game, name=_with_absolute_file(game.name), options=game.options | paths
+    )
     training, held_out = (
         tuple(map(_with_absolute_file, each.opponents))
         for each in (settings.population, settings.eval)

@@ -43,9 +43,10 @@ def export(
     The weights stay float32: rounding them to bfloat16 would erase much of a small update.
     """
     source, target = Workdir(workdir), _check_target(to)
-    if adapter and not source.read_settings().model.lora_rank:
+    settings = stored.settings_for_playing(source)
+    if adapter and not settings.model.lora_rank:
         raise UserError(f"{source.root} trains every weight, so leave out --adapter.")
-    experiment = stored.open_experiment(source, None)
+    experiment = stored.open_experiment(source, settings)
     model = Model(experiment)
     trained, _ = stored.read_weights(source, model.trained_layout(), step)
     try:
@@ -57,13 +58,13 @@ def export(
         folder = Path(staging.name)
         if not adapter:
             _write_model(folder, experiment, model.merged(trained))
-        elif starts_at_random(experiment.settings.model):
+        elif starts_at_random(settings.model):
             # Nobody could fetch this starting model, so it comes along.
             start = model.merged(jax.tree.map(lambda weight: 0 * weight, trained))
             _write_model(folder / _BASE, experiment, start)
             _write_adapter(folder, experiment, trained, str(target / _BASE))
         else:
-            _write_adapter(folder, experiment, trained, experiment.settings.model.source)
+            _write_adapter(folder, experiment, trained, settings.model.source)
         for path in list(folder.iterdir()):
             path.rename(target / path.name)
     return target

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from etils import epath
 
-from mage_jax.errors import UserError
+from mage_jax.errors import RunError, UserError
 from mage_jax.runs import storage
 
 LOCK_FILE = ".lock"
@@ -29,6 +29,12 @@ def locked(folder: epath.Path, token: str) -> Iterator[None]:
 def holder(folder: epath.Path) -> str:
     """The token of the run that holds or last held `folder`."""
     return storage.read(folder / LOCK_FILE).partition(" ")[0]
+
+
+def check_held(folder: epath.Path, token: str) -> None:
+    """A run that stalls for longer than its lease can lose the folder, and must not write again."""
+    if holder(folder) != token:
+        raise RunError(f"This run has lost its lock on {folder}; another may be using it now.")
 
 
 def _in_use(path: epath.Path) -> UserError:
@@ -65,7 +71,8 @@ def _lease(path: epath.Path, token: str) -> Iterator[None]:
             if released.wait(LEASE_SECONDS / 6):
                 return
             with contextlib.suppress(OSError):  # The next renewal comes well before the expiry.
-                storage.write(path, f"{token} {count}")
+                if holder(path.parent) == token:
+                    storage.write(path, f"{token} {count}")
 
     storage.write(path, token)
     time.sleep(LEASE_SECONDS / 30)  # Of two runs that start together, the later write wins.

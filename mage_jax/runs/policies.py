@@ -7,7 +7,7 @@ from typing import Any
 from mage_jax.errors import UserError
 from mage_jax.models.blueprint import Blueprint, make_blueprint
 from mage_jax.models.decoder import Variables
-from mage_jax.population.pool import MIRROR, parse_pool
+from mage_jax.population.pool import MIRROR, outsiders
 from mage_jax.rollout.chat import same_vocabulary
 from mage_jax.rollout.records import AGENT, Contestant
 from mage_jax.runs import stored
@@ -41,10 +41,7 @@ class Policies:
 
     def check(self) -> None:
         """Loads each model from elsewhere that the config names, so that a bad one fails now."""
-        settings = self._experiment.settings
-        for entries in (settings.eval.opponents, settings.population.opponents):
-            outsiders = [c for c in parse_pool(entries) if c.name.startswith(("run:", "model:"))]
-            self.load(outsiders, None)
+        self.load(outsiders(self._experiment.settings), None)
 
     def _read(self, name: str) -> Variables:
         kind, _, where = name.partition(":")

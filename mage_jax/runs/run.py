@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mage_jax.errors import Stopped, UserError
@@ -39,6 +40,7 @@ class Run:
     snapshots: Store
     population: Population
     step: int
+    check_lock: Callable[[], None]
 
     def take_snapshot(self) -> None:
         """Adds the current policy to the population, if that is due and not yet done."""
@@ -51,6 +53,7 @@ class Run:
 
     def save(self) -> None:
         """Writes a checkpoint, after deleting the snapshots that no checkpoint names any more."""
+        self.check_lock()
         self.checkpoints.wait()
         if not self.step or self.step in self.checkpoints.steps():
             return
@@ -80,7 +83,7 @@ def open_run(settings: Settings, workdir: Workdir) -> Iterator[Run]:
         policies = Policies(experiment, model, workdir)
         policies.check()
 
-        stack.enter_context(_claim(workdir, experiment))
+        token = stack.enter_context(_claim(workdir, experiment))
         checkpoints = Store(workdir.checkpoints, settings.checkpoint.keep)
         stack.callback(checkpoints.close)
         step, state, population = _resume(checkpoints, update.state_layout(objective))
@@ -102,6 +105,7 @@ def open_run(settings: Settings, workdir: Workdir) -> Iterator[Run]:
             snapshots,
             population,
             step,
+            functools.partial(lock.check_held, workdir.root, token),
         )
         try:
             yield run
@@ -120,7 +124,7 @@ def _prepare(settings: Settings, workdir: Workdir) -> Experiment:
 
 
 @contextlib.contextmanager
-def _claim(workdir: Workdir, experiment: Experiment) -> Iterator[None]:
+def _claim(workdir: Workdir, experiment: Experiment) -> Iterator[str]:
     """The leader locks the folder; finding its token there shows that a host shares the folder."""
     token = hosts.all_gather(uuid.uuid4().hex)[0]
     with contextlib.ExitStack() as stack:
@@ -140,7 +144,7 @@ def _claim(workdir: Workdir, experiment: Experiment) -> Iterator[None]:
         if hosts.is_leader():
             workdir.write_settings(experiment.settings)
             workdir.write_blueprint(experiment.blueprint)
-        yield
+        yield token
 
 
 def _resume(

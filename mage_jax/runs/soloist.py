@@ -30,7 +30,9 @@ class Soloist:
         opponents: Sequence[Contestant] = (),
     ) -> None:
         folder = Workdir(workdir)
-        self.experiment = stored.open_experiment(folder, config)
+        self.experiment = stored.open_experiment(
+            folder, stored.settings_for_playing(folder, config)
+        )
         check_scripts(self.experiment.game, opponents)
         model = Model(self.experiment)
         trained, _ = stored.read_weights(folder, model.trained_layout(), step)

@@ -20,7 +20,7 @@ from mage_jax.runs.workdir import Workdir
 from mage_jax.settings import MeshSettings, Settings
 
 
-def settings_for_playing(workdir: Workdir | None, config: ConfigDict | None) -> Settings:
+def settings_for_playing(workdir: Workdir | None, config: ConfigDict | None = None) -> Settings:
     """`config`, or else the run's own, on whatever devices are here."""
     if config is not None:
         settings = with_absolute_paths(freeze(config))
@@ -33,9 +33,9 @@ def settings_for_playing(workdir: Workdir | None, config: ConfigDict | None) -> 
     return dataclasses.replace(settings, mesh=MeshSettings())
 
 
-def open_experiment(workdir: Workdir | None, config: ConfigDict | None) -> Experiment:
+def open_experiment(workdir: Workdir | None, settings: Settings) -> Experiment:
+    """`settings` are those for playing."""
     hosts.configure_jax()
-    settings = settings_for_playing(workdir, config)
     return _with_cache_that_fits(prepare(settings, workdir.read_blueprint() if workdir else None))
 
 

@@ -86,7 +86,7 @@ def test_a_mistake_in_train_is_refused_before_anything_happens(flags, message):
         ("", "COMMAND"),
         ("trian", "'trian'"),
         ("train", "--workdir"),
-        ("eval", "--workdir --config"),
+        ("eval", "a --workdir, a --config or both"),
         ("eval --workdir=missing", "There is no run in"),
         ("eval --config=kuhn_tiny --policy=alway_bet", "Did you mean 'always_bet'?"),
         ("eval --config=kuhn_tiny --policy=none", "'none'"),

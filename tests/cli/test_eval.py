@@ -114,3 +114,24 @@ def test_a_run_with_the_users_own_opponent_opens_from_any_folder(tmp_path, monke
     assert {"step": 1} | json.loads(
         call("eval", "--workdir=.", "--json").succeeded().stdout
     ) == logged
+
+
+def test_a_run_on_a_relative_level_file_opens_from_any_folder(tmp_path, monkeypatch):
+    (tmp_path / "my lévels.xsb").write_text("#####\n#@$.#\n#####\n")
+    monkeypatch.chdir(tmp_path)
+    game = ("game.name=sokoban", "game.options.levels=my lévels.xsb", "population.opponents=")
+    train("run", "steps=1", "game.options.moves_per_turn=1", "eval.tasks=2", *game).succeeded()
+    monkeypatch.chdir(tmp_path.parent)
+    assert call("eval", f"--workdir={tmp_path / 'run'}", "--json").json()["rows"][0]["n"] == 2
+
+
+def test_a_run_can_be_scored_under_a_config_for_the_same_model(tmp_path):
+    train(tmp_path, "steps=1", "population.opponents=always_bet").succeeded()
+    rows = call("eval", SMALL, f"--workdir={tmp_path}", "--json").json()["rows"]
+    assert {row["opponent"] for row in rows} == {
+        "all",
+        "conservative",
+        "aggressive",
+        "intermediate",
+    }
+    assert "another model" in call("eval", "--config=kuhn_tiny", f"--workdir={tmp_path}").refusal()

@@ -82,7 +82,7 @@ def our_logits(decoder, variables, tokens):
 
 def assert_is_the_policy(loaded, folder, workdir, step=None, tolerance=1e-5):
     """Compares with the sampler's own variables, in which an adapter is never merged."""
-    experiment = stored.open_experiment(Workdir(workdir), None)
+    experiment = stored.open_experiment(Workdir(workdir), Workdir(workdir).read_settings())
     model = Model(experiment)
     trained, _ = stored.read_weights(Workdir(workdir), model.trained_layout(), step)
     message, tokens = message_and_tokens(experiment)
@@ -126,7 +126,7 @@ def test_an_earlier_step_of_full_training_is_exported_in_shards(whole, tmp_path,
 
 
 def test_the_chat_template_gives_the_ids_of_training(adapted, merged):
-    experiment = stored.open_experiment(Workdir(adapted), None)
+    experiment = stored.open_experiment(Workdir(adapted), Workdir(adapted).read_settings())
     tokenizer = transformers.AutoTokenizer.from_pretrained(merged)
     for scene in rehearse(experiment.game, experiment.settings.rollout, 20):
         message = "\n".join(scene.wording.blocks()) + "\n"

@@ -58,4 +58,5 @@ def test_of_two_runs_that_start_together_the_earlier_writer_gives_way(bucket, mo
 def test_a_run_that_stalled_past_its_lease_leaves_the_next_holders_alone(bucket):
     with lock.locked(bucket, "stalled"):
         storage.write(bucket / lock.LOCK_FILE, "successor 3")
+        time.sleep(LEASE / 2)
     assert lock.holder(bucket) == "successor"
