@@ -108,9 +108,7 @@ class _Sweep(Episode):
         self._shown = ["#"] * len(board.symbols)
         self._open(board.first)
         self._safe_at_start = self._safe_left = self._shown.count("#") - board.symbols.count("*")
-        self._events: tuple[str, ...] = (
-            f"The game opens {self._names[board.first]}. It shows {board.symbols[board.first]}.",
-        )
+        self._events: tuple[str, ...] = (f"The game opens {self._names[board.first]}.",)
         self._reward = 0.0
         self._over = False
 
@@ -130,7 +128,7 @@ class _Sweep(Episode):
         cell = (int(match[1]) - 1) * size + int(match[2]) - 1
         reward, result = self._click(cell)
         self._reward += reward
-        self._events += (f"You open {self._names[cell]}. {result}",)
+        self._events += (f"You open {self._names[cell]}{result}.",)
 
     def outcome(self, seat: int) -> Outcome:
         score = 1 - self._safe_left / self._safe_at_start
@@ -138,16 +136,16 @@ class _Sweep(Episode):
 
     def _click(self, cell: int) -> tuple[float, str]:
         if self._shown[cell] != "#":
-            return _NO_CHANGE, "It was open already."
+            return _NO_CHANGE, ", which was open already"
         opened, symbol = self._open(cell), self._board.symbols[cell]
         if symbol == "*":
             self._over = True
-            return _MINE, "It is a mine. You lose."
+            return _MINE, " and hit a mine. You lose"
         self._safe_left -= opened
         if self._safe_left == 0:
             self._over = True
-            return _WIN, f"It shows {symbol}. You win."
-        return _ONE_CELL if opened == 1 else _SEVERAL_CELLS, f"It shows {symbol}."
+            return _WIN, ", which is safe. You win"
+        return _ONE_CELL if opened == 1 else _SEVERAL_CELLS, ", which is safe"
 
     def _open(self, cell: int) -> int:
         """Opens `cell` with its flood, and counts the cells that were closed."""

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import json
 import os
 import subprocess
@@ -11,6 +12,10 @@ from mage_jax.games.alfworld import data, simulator
 from mage_jax.games.alfworld.game import AlfWorld
 from mage_jax.games.conformance import check_game
 from mage_jax.games.protocol import IllegalAction, Outcome
+from mage_jax.rollout.driver import GameHosts
+from mage_jax.rollout.host import Setup
+from mage_jax.rollout.records import NOBODY
+from mage_jax.settings import GameSettings, RolloutSettings
 from tests.games.alfworld_helpers import (
     extract_real_games,
     needs_alfworld,
@@ -18,6 +23,7 @@ from tests.games.alfworld_helpers import (
     write_game,
     write_tiny_games,
 )
+from tests.rollout import scripts
 
 TAKE_THE_MUG = ["go to drawer 1", "open drawer 1", "take mug 1 from drawer 1"]
 WIN = Outcome(reward=10, score=1, success=True)
@@ -179,9 +185,19 @@ def test_real_evaluation_games_are_all_reached_and_none_is_trained_on(real_games
 @pytest.mark.slow
 @pytest.mark.parametrize("task_type", data.TASK_TYPES)
 @pytest.mark.parametrize("split", ["valid_seen", "valid_unseen"])
-def test_the_planner_wins_real_games_of_every_type(real_games, split, task_type):
-    game = AlfWorld(str(real_games), "valid_train", split, task_types=task_type)
-    commands = planner_solution(game, 0, True)
+def test_the_planner_wins_real_games_through_the_game_host(real_games, split, task_type):
+    options = {"data": str(real_games), "train_split": "valid_train", "evaluation_split": split}
+    options["task_types"] = task_type
+    commands = planner_solution(AlfWorld(**options), 0, True)
     # These files have the older spelling, so this sends the newer one.
     commands = [command.replace("put ", "move ").replace(" in/on ", " to ") for command in commands]
-    assert played(game, commands, held_out=True).outcome(0) == WIN
+    answer = scripts.in_turn(*(f"<think>Next.</think><action>{c}</action>" for c in commands))
+    rollout = RolloutSettings(constrained=False, prompt_tokens=16384)
+    setup = Setup(GameSettings("alfworld", options), rollout, scripts.CHAT)
+    with contextlib.closing(GameHosts(setup)) as hosts:
+        (meta,) = hosts.play(
+            [scripts.matchup(NOBODY, (0,), held_out=True)],
+            lambda requests: {key: answer(request) for key, request in requests.items()},
+        )
+    assert meta.outcomes == (WIN,)
+    assert [turn.invalid for turn in meta.turns] == [False] * len(commands)

@@ -44,11 +44,11 @@ def test_a_win_pays_each_kind_of_click(episode):
     assert episode.to_move() is None
     assert episode.view(0).situation == "# 1 0 0\n1 1 0 0\n1 1 0 0\n# 1 0 0"
     assert episode.view(0).events == (
-        "The game opens 1,2. It shows 1.",
-        "You open 2,1. It shows 1.",
-        "You open 2,1. It was open already.",
-        "You open 1,4. It shows 0.",
-        "You open 3,1. It shows 1. You win.",
+        "The game opens 1,2.",
+        "You open 2,1, which is safe.",
+        "You open 2,1, which was open already.",
+        "You open 1,4, which is safe.",
+        "You open 3,1, which is safe. You win.",
     )
 
 
@@ -56,7 +56,7 @@ def test_a_mine_ends_the_episode_and_is_remembered(episode):
     episode.play("1,3")
     assert episode.view(0).actions == ("1,1", "2,1", "3,1", "4,1")
     episode.play("4,1")
-    assert episode.view(0).events[-1] == "You open 4,1. It is a mine. You lose."
+    assert episode.view(0).events[-1] == "You open 4,1 and hit a mine. You lose."
     assert episode.view(0).situation == "# 1 0 0\n# 1 0 0\n# 1 0 0\n* 1 0 0"
     assert episode.outcome(0) == Outcome(pytest.approx(1.9), pytest.approx(11 / 13), False)
     with pytest.raises(IllegalAction):
