@@ -36,12 +36,12 @@ def sample_prefilled_once(job: Job) -> Result:
     started = _now()
     with torch.inference_mode():
         tokens = torch.tensor(work.prompts, device=DEVICE)
-        once = transformers.DynamicCache(config=model.config)
+        once: Any = transformers.DynamicCache(config=model.config)
         model.model(tokens[:, :-1], cache=once)
         cache = transformers.StaticCache(model.config, tokens.shape[1] + work.new_tokens)
         for index, layer in enumerate(once.layers):
-            copies = (part.repeat_interleave(work.copies, 0) for part in (layer.keys, layer.values))
-            cache.update(*copies, index)
+            keys, values = (x.repeat_interleave(work.copies, 0) for x in (layer.keys, layer.values))
+            cache.update(keys, values, index)
     prompts = [prompt for prompt in work.prompts for _ in range(work.copies)]
     sampled = _generate(model, prompts, work.new_tokens, cache=cache)
     return Result(_now() - started, figures={"sampled": sampled})
