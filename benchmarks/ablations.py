@@ -1,0 +1,160 @@
+"""The paper's comparisons on Kuhn poker, at CPU scale. The same command resumes.
+
+python -m benchmarks.ablations --workdir=runs/ablations
+"""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.stats
+from matplotlib.figure import Figure
+from ml_collections import ConfigDict
+
+import mage_jax
+from mage_jax.games import kuhn
+from mage_jax.runs import storage
+
+
+@dataclasses.dataclass(frozen=True)
+class Arm:
+    """`kuhn_tiny` with these `fields` changed. It is compared with the arm `against`."""
+
+    label: str
+    fields: Mapping[str, Any]
+    against: str = "mage"
+
+
+_LAMER = {"credit.objective": "cumulative"}
+_SINGLE = _LAMER | {"credit.episode_discount": 0.0}
+_GIGPO = {"rollout.episodes": 1, "rollout.group_size": 24, "rollout.memory": "none"}
+_GRPO = _GIGPO | {"credit.step_weight": 0.0, "credit.one_score_per_episode": True}
+_REPLAYED = {"rollout.redeal": False}
+ARMS = {
+    "mage": Arm("MAGE", {}),
+    "lamer": Arm("LaMer's objective", _LAMER),
+    "single": Arm("Single-episode objective", _SINGLE),
+    "gigpo": Arm("GiGPO", _GIGPO),
+    "grpo": Arm("GRPO", _GRPO),
+    "mixed": Arm("Mixed-opponent groups", {"population.mixed_groups": True}),
+    "fixed": Arm("One fixed opponent", {"population.opponents": ("intermediate",)}),
+    "per_episode": Arm("Per-episode baselines", {"credit.per_episode_baselines": True}),
+    "history": Arm("Memory: history", {"rollout.memory": "history"}),
+    "reflection": Arm("Memory: reflection", {"rollout.memory": "reflection"}),
+    "none": Arm("Memory: none", {"rollout.memory": "none"}),
+    "mage_replayed": Arm("Replayed: MAGE", _REPLAYED, "mage_replayed"),
+    "lamer_replayed": Arm("Replayed: LaMer's objective", _REPLAYED | _LAMER, "mage_replayed"),
+    "single_replayed": Arm("Replayed: single-episode", _REPLAYED | _SINGLE, "mage_replayed"),
+}
+_EPISODES = 3
+Scores = Mapping[str, np.ndarray]  # By arm, [seeds, episodes].
+
+
+def arm_config(name: str, seed: int, steps: int) -> ConfigDict:
+    config = mage_jax.get_config("kuhn_tiny")
+    config.optimizer.decay_steps = config.optimizer.decay_steps * steps // config.steps or 1
+    config.update(seed=seed, steps=steps)
+    config.eval.update(opponents=(), episodes=_EPISODES, memory_control=False)
+    config.update_from_flattened_dict(ARMS[name].fields)
+    return config
+
+
+def score_arm(name: str, seed: int, steps: int, workdir: Path) -> list[float]:
+    """The exact score in each episode against the paper's pool, after training if that is owed."""
+    run = workdir / f"{name}_{seed}"
+    result = run / f"scores_{steps}.json"
+    if not result.exists():
+        config = arm_config(name, seed, steps)
+        evaluation = mage_jax.train(config, run)
+        if config.population.opponents != kuhn.PAPER_POOL:
+            config.population.opponents = kuhn.PAPER_POOL
+            evaluation = mage_jax.evaluate(run, config=config)
+        scores = [row.score for row in evaluation.rows if row.opponent == "all"]
+        storage.write(storage.resolve(result), json.dumps(scores))
+    return json.loads(result.read_text())
+
+
+def interval(values: np.ndarray) -> tuple[float, float]:
+    """The mean over seeds, and half of its 95% interval by Student's t."""
+    return values.mean(), scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
+
+
+def table(scores: Scores) -> str:
+    """Arms with one seed share their first weights and their deals, so differences are paired."""
+    lines = ["| | Episode 1 | Episode 2 | Episode 3 | Episode 3 less MAGE's |", "|---" * 5 + "|"]
+    for name, values in scores.items():
+        arm = ARMS[name]
+        cells = ["{:.3f} ± {:.3f}".format(*interval(column)) for column in values.T]
+        difference = values[:, -1] - scores[arm.against][:, -1]
+        cells.append(
+            "" if arm.against == name else "{:+.3f} ± {:.3f}".format(*interval(difference))
+        )
+        lines.append(f"| {' | '.join([arm.label, *cells])} |")
+    return "\n".join(lines)
+
+
+def figure(scores: Scores) -> Figure:
+    result = Figure(figsize=(8, 0.34 * len(scores) + 1.3), layout="constrained")
+    axes = result.subplots()
+    for row, (name, values) in enumerate(scores.items()):
+        colour = "#2563eb" if ARMS[name].against == "mage" else "#ea580c"
+        mean, margin = interval(values[:, -1])
+        axes.plot(values[:, -1], [row] * len(values), "|", color=colour, alpha=0.4, markersize=12)
+        axes.errorbar(mean, row, xerr=margin, fmt="o", color=colour)
+    axes.axvline(1 / 8, color="grey", linewidth=1, label="best without memory")
+    axes.axvline(257 / 1080, color="#2563eb", linestyle=":", label="best, fresh deals")
+    axes.axvline(23 / 60, color="#ea580c", linestyle=":", label="best, replayed deals")
+    axes.set_yticks(range(len(scores)), [ARMS[name].label for name in scores])
+    axes.invert_yaxis()
+    axes.set_xlabel("Chips a hand in episode 3: each seed, the mean and its 95% interval")
+    axes.spines[["top", "right"]].set_visible(False)
+    result.legend(loc="outside upper center", ncols=3, frameon=False)
+    return result
+
+
+def _take_a_core(cores: Any) -> None:
+    """A run's rounding depends on its number of threads, so each gets exactly one core."""
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, {cores.get()})
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workdir", type=Path, required=True, help="holds a folder for each run")
+    parser.add_argument("--seeds", type=int, default=5, help="for each arm (5)")
+    parser.add_argument("--steps", type=int, default=450, help="of each run (450)")
+    flags = parser.parse_args(arguments)
+    if flags.seeds < 2 or flags.steps < 1:
+        parser.error("an interval needs 2 seeds, and a run 1 step")
+    workdir, seeds = flags.workdir.expanduser(), range(flags.seeds)
+
+    spawn = multiprocessing.get_context("spawn")
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else {0}
+    free = spawn.SimpleQueue()
+    for core in cores:
+        free.put(core)
+    with concurrent.futures.ProcessPoolExecutor(len(cores), spawn, _take_a_core, (free,)) as pool:
+        runs = {
+            (name, seed): pool.submit(score_arm, name, seed, flags.steps, workdir)
+            for seed in seeds
+            for name in ARMS
+        }
+        try:
+            scores = {name: np.array([runs[name, s].result() for s in seeds]) for name in ARMS}
+        finally:
+            pool.shutdown(cancel_futures=True)
+    (workdir / "ablations.md").write_text(table(scores) + "\n")
+    figure(scores).savefig(workdir / "ablations.png", dpi=130)
+    print(table(scores))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
