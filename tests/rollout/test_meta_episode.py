@@ -5,8 +5,9 @@ import pytest
 
 from mage_jax import Outcome
 from mage_jax.learning.packing import make_example
+from mage_jax.models.tiny import tiny_chat
 from mage_jax.rollout.chat import Codec
-from mage_jax.rollout.records import NOBODY, Contestant, Recollection
+from mage_jax.rollout.records import NOBODY, Contestant, Recollection, Response
 from tests.rollout.scripts import (
     CHAT,
     JACK_KING,
@@ -245,6 +246,15 @@ def test_each_turn_trains_on_the_ids_it_was_sampled_in_and_old_reasoning_is_gone
     for turn, (prompt, response) in zip(meta.turns, exchanges, strict=True):
         assert make_example(turn, 1.0).context == (prompt + response.tokens)[:-1]
     assert not any("secret" in prompt for prompt in prompts(meta))
+
+
+def test_a_word_that_was_sampled_in_pieces_is_trained_in_those_pieces():
+    codec = Codec(tiny_chat([], ["hello"]))
+    pieces = (*codec.encode("he"), *codec.encode("llo"), *codec.stop_tokens)
+    assert len(codec.encode("hello")) == 1
+    response = Response(pieces, (-0.5,) * len(pieces))
+    meta = play(matchup(), lambda request: response, codec=codec, constrained=False)
+    assert {turn.response.tokens for turn in meta.turns} == {pieces}
 
 
 @either_form
