@@ -172,7 +172,7 @@ class Sampler:
         for rows, finals in prefill_batches(spans, self._geometry):
             hidden, self._cache = programs.prefill(self._engine, variables, self._cache, rows)
             calls.append((hidden, finals))
-        ends = [np.concatenate(np.asarray(hidden))[finals] for hidden, finals in calls]
+        ends = [np.asarray(each).reshape(-1, each.shape[-1])[finals] for each, finals in calls]
         return np.concatenate(ends)[span_of_job]
 
     def _choose(
