@@ -28,7 +28,7 @@ def mines_of(game, seed, held_out):
     for cell in game.start(seed, held_out).view(0).actions:
         probe = game.start(seed, held_out)
         probe.play(cell)
-        if "It is a mine." in probe.view(0).events[-1]:
+        if "hit a mine" in probe.view(0).events[-1]:
             mines.add(cell)
     return frozenset(mines)
 
