@@ -156,6 +156,9 @@ class LossSettings:
     final_entropy_share: float = setting(
         1.0, "Share of that weight left after `optimizer.decay_steps`.", least=0
     )
+    text_entropy_share: float = setting(
+        1.0, "Share of it for free text and notes; constrained actions get all of it.", least=0
+    )
     kl_weight: float = setting(0.0, "Weight of the KL to the starting model.", least=0)
     recompute_logprobs: bool = setting(
         False, "Take old log-probabilities from the learner rather than the sampler."
@@ -200,7 +203,7 @@ class SamplerSettings:
     )
     prefill_tokens: int = setting(512, "Most prompt tokens computed in one call.", least=1)
     round_tokens: int = setting(
-        16, "Tokens decoded in one call, before finished rows are refilled.", least=1
+        16, "Most tokens decoded in one call, before finished rows are refilled.", least=1
     )
 
 

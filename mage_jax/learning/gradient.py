@@ -169,8 +169,9 @@ def _terms(
     surrogate, clipped = loss.clipped_surrogate(
         logprob - chunk.old_logprob, chunk.advantage, settings.clip, settings.dual_clip
     )
+    share = settings.text_entropy_share if chunk.allowed is None else 1
     terms = {
-        "loss": surrogate - entropy_weight * entropy,
+        "loss": surrogate - share * entropy_weight * entropy,
         "entropy": entropy,
         "clip_fraction": clipped.astype(jnp.float32),
         "approx_kl": loss.k3(chunk.old_logprob, logprob),

@@ -30,11 +30,16 @@ class Example:
 
 @dataclasses.dataclass(frozen=True)
 class RowShape:
-    """A micro-batch has `rows` rows of `tokens` nodes, whose targets go in chunks of `chunk`."""
+    """A micro-batch has `rows` rows of `tokens` nodes, whose targets go in chunks of `chunk`.
+
+    Attributes:
+      shorter: Other lengths that a mini-batch's rows may have, if that saves padding.
+    """
 
     rows: int
     tokens: int
     chunk: int
+    shorter: tuple[int, ...] = ()
 
     def target_bucket(self, targets: int) -> int:
         """Unused chunks cost nothing, so the buckets can be far apart."""
@@ -114,7 +119,7 @@ def fill_rows(examples: Sequence[Example], tokens: int) -> list[Row]:
 
 def pack(examples: Sequence[Example], shape: RowShape) -> tuple[Batch, Counts]:
     """The batch's arrays are NumPy's."""
-    rows = fill_rows(examples, shape.tokens)
+    shape, rows = _tightest(examples, shape)
     microbatches = math.ceil(len(rows) / shape.rows)
     leading = (microbatch_bucket(microbatches), shape.rows)
     nodes = np.zeros((3, math.prod(leading), shape.tokens), np.int32)
@@ -132,6 +137,15 @@ def pack(examples: Sequence[Example], shape: RowShape) -> tuple[Batch, Counts]:
         open=sum(map(len, kinds[0])),
     )
     return Batch(tokens, positions, ends, targets, np.array(microbatches, np.int32)), counts  # type: ignore[arg-type]
+
+
+def _tightest(examples: Sequence[Example], shape: RowShape) -> tuple[RowShape, list[Row]]:
+    """The length of row with which the decoder computes the fewest tokens, and those rows."""
+    longest = max(len(example.context) for example in examples)
+    lengths = [shape.tokens, *(length for length in shape.shorter if length >= longest)]
+    filled = {length: fill_rows(examples, length) for length in lengths}
+    best = min(lengths, key=lambda length: length * math.ceil(len(filled[length]) / shape.rows))
+    return dataclasses.replace(shape, tokens=best), filled[best]
 
 
 def _stack_targets(

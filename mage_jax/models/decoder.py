@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from mage_jax.models import rotary, sharding
 from mage_jax.models.architecture import Architecture
-from mage_jax.models.products import KEEP_COSTLY, costly, matmul
+from mage_jax.models.products import KEEP_COSTLY, costly, matmul, weight_first
 
 Variables = dict[str, Any]
 # (queries [B,T,H,E], keys [B,T,K,E], values [B,T,K,E], cache, layer) → (mixed [B,T,H,E], cache)
@@ -53,9 +53,12 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         inputs, outputs = {self.axes[0]: x.shape[-1]}, {self.axes[1]: self.size}
-        weight = _declare(self, "weight", nn.initializers.lecun_normal(), **inputs, **outputs)
         rows, x = x.shape[:-1], x.reshape(-1, x.shape[-1])
-        y = matmul(x, weight.astype(x.dtype))
+        if self.has_variable("params", "transposed"):  # See `weights.unstack`.
+            y = weight_first(x, self.get_variable("params", "transposed"))
+        else:
+            weight = _declare(self, "weight", nn.initializers.lecun_normal(), **inputs, **outputs)
+            y = matmul(x, weight.astype(x.dtype))
         if self.biased:
             y += _declare(self, "bias", nn.initializers.zeros, **outputs).astype(x.dtype)
         # Left out of the variables, the adapter is off: that is the starting model.

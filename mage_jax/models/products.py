@@ -1,4 +1,4 @@
-"""Matrix products whose backward passes suit XLA's CPU back end.
+"""Matrix products arranged to suit XLA's CPU back end.
 
 The gradient of a product's right factor sums over rows, and a CPU's fast kernels need one factor
 transposed for that. JAX always picks the incoming gradient. These pick the smaller one, which for
@@ -18,6 +18,12 @@ def costly(x: jax.Array) -> jax.Array:
 
 
 KEEP_COSTLY = jax.checkpoint_policies.save_only_these_names("costly")
+
+
+def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """x·weightᵀ for a few rows x. A CPU repacks the right factor, so that should be x."""
+    keep = jax.lax.optimization_barrier
+    return keep(weight @ keep(x.reshape(-1, x.shape[-1]).T)).T.reshape(*x.shape[:-1], -1)
 
 
 def _transposed_product(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -49,23 +49,31 @@ def random_weights(decoder: Decoder, collection: str, seed: int, dtype: Any = jn
     return jax.jit(create, out_shardings=shardings(layout(decoder, collection)))(seed)
 
 
-def unstack(variables: Variables) -> Variables:
-    """A copy with an array for each layer, over which the decoder unrolls its loop.
+def unstack(decoder: Decoder, variables: Variables) -> Variables:
+    """A copy for decoding on a CPU, where the time goes to reading the weights.
 
-    A CPU copies a layer out of the stack at every use, which takes as long as decoding a few rows.
+    Each layer has arrays of its own, as a scan would copy them out of the stack at every use. Its
+    matrices are transposed for `weight_first`, and have any adapter added in.
     """
-
-    def split(collection: Any) -> Any:
-        rest = {name: value for name, value in collection.items() if name != "layers"}
-        return rest | _split_layers(collection["layers"])
-
-    return {name: split(collection) for name, collection in variables.items()}
+    rest = {name: value for name, value in variables["params"].items() if name != "layers"}
+    stacks = {name: {"layers": collection["layers"]} for name, collection in variables.items()}
+    layers = range(decoder.architecture.layers)
+    return {"params": rest | {f"layers_{n}": _layer(decoder, stacks, n) for n in layers}}
 
 
-@jax.jit
-def _split_layers(layers: Any) -> dict[str, Any]:
-    count = len(jax.tree.leaves(layers)[0])
-    return {f"layers_{n}": jax.tree.map(operator.itemgetter(n), layers) for n in range(count)}
+@functools.partial(jax.jit, static_argnums=0)
+def _layer(decoder: Decoder, stacks: Variables, index: int) -> Any:
+    def transpose(module: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        if module["weight"].ndim == 1:  # A norm.
+            return module
+        rest = {name: value for name, value in module.items() if name != "weight"}
+        return rest | {"transposed": module["weight"].T}
+
+    layer = jax.tree.map(operator.itemgetter(index), stacks)
+    params = layer["params"]
+    if "adapter" in layer:
+        params = merge_adapter(decoder, params, layer["adapter"])
+    return {name: transpose(module) for name, module in params["layers"].items()}
 
 
 def merge_adapter(decoder: Decoder, params: Any, adapter: Any) -> Any:

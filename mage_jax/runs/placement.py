@@ -16,7 +16,7 @@ from mage_jax.models import attention, sharding, weights
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
 from mage_jax.rollout.records import Tokens
-from mage_jax.sampling.geometry import make_geometry
+from mage_jax.sampling.geometry import is_slow, make_geometry
 from mage_jax.sampling.programs import Engine
 from mage_jax.settings import MeshSettings, Settings
 
@@ -78,7 +78,9 @@ def place(
     multiple = 1 if on_cpu else attention.KERNEL_MULTIPLE
     tokens = -(-(learner.row_tokens or settings.rollout.sequence_tokens) // multiple) * multiple
     count = learner.rows_per_device * mesh.shape["data"] * mesh.shape["fsdp"]
-    rows = RowShape(count, tokens, min(learner.logit_chunk, tokens))
+    # Each length is compiled, which pays only where a row takes seconds.
+    shorter = tuple(tokens * quarters // 4 for quarters in (3, 2, 1)) if is_slow(decoder) else ()
+    rows = RowShape(count, tokens, min(learner.logit_chunk, tokens), shorter)
     temperature = settings.rollout.temperature
     objective = Objective(decoder, settings.loss, temperature, model.attention, rows.chunk)
 

@@ -18,6 +18,8 @@ _PAGE_SIZES = {"cpu": 1, "gpu": 16, "tpu": 128}
 _LEAST_WORK = 2**24
 # A CPU computes masked scores too, so it prefills in short rows that each read only their own past.
 _CPU_ROW_TOKENS = 128
+# A large model's token takes a CPU far longer than a call does, so long rounds would only idle.
+_CPU_ROUND_TOKENS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Geometry:
       least_tokens: Queries and contexts come in multiples of this.
       paged_kernel: Whether decoding reads pages in place with the TPU's kernel.
       piecewise: Whether the cache is laid out for `attend_piecewise`.
-      unstacked: Whether decoding uses a copy of the weights with an array for each layer.
+      unstacked: Whether decoding uses the copy that `weights.unstack` makes.
     """
 
     page_size: int
@@ -87,6 +89,7 @@ def make_geometry(settings: Settings, decoder: Decoder) -> Geometry:
         )
     prefill_tokens = -(-sampler.prefill_tokens // least) * least
     row_tokens = min(prefill_tokens, _CPU_ROW_TOKENS) if platform == "cpu" else prefill_tokens
+    slow = is_slow(decoder)
     return Geometry(
         page_size=page_size,
         pages=pages + 1,
@@ -94,13 +97,19 @@ def make_geometry(settings: Settings, decoder: Decoder) -> Geometry:
         sequence_tokens=sequence,
         prefill_rows=prefill_tokens // row_tokens,
         row_tokens=row_tokens,
-        round_tokens=sampler.round_tokens,
+        round_tokens=min(sampler.round_tokens, _CPU_ROUND_TOKENS) if slow else sampler.round_tokens,
         least_rows=bucket(_LEAST_WORK // decoder.architecture.layer_parameters, least // 4),
         least_tokens=least,
         paged_kernel=platform == "tpu" and settings.model.attention == "auto" and _tiles(decoder),
         piecewise=platform == "cpu" and decoder.mesh.size == 1,
-        unstacked=platform == "cpu" and decoder.architecture.layer_parameters > _LEAST_WORK,
+        unstacked=slow and decoder.dtype == jnp.float32,  # Bfloat16 would round an adapter away.
     )
+
+
+def is_slow(decoder: Decoder) -> bool:
+    """Whether it is a large model on a CPU, where calls and compiling cost little beside work."""
+    on_cpu = sharding.platform(decoder.mesh) == "cpu"
+    return on_cpu and decoder.architecture.layer_parameters > _LEAST_WORK
 
 
 def _tiles(decoder: Decoder) -> bool:

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from mage_jax.rollout.records import Tokens
 
 SCRATCH_PAGE = 0  # Where padding reads and writes.
@@ -16,7 +18,12 @@ class Lease:
 
 
 class PageTable:
-    """Hands out pages. A prefix stays cached after use, until its pages are needed."""
+    """Hands out pages. A prefix stays cached after use, until its pages are needed.
+
+    Attributes:
+      outputs: The hidden state at the end of a page, if a prompt ended there. It is forgotten when
+        the page is handed out again.
+    """
 
     def __init__(self, pages: int, page_size: int) -> None:
         self._page_size = page_size
@@ -27,6 +34,7 @@ class PageTable:
         self._users = [0] * pages  # Child pages, and leases that end there.
         self._idle: dict[int, None] = {}  # Trie pages without users, longest unused first.
         self._filled = bytearray(pages)
+        self.outputs: dict[int, np.ndarray] = {}
 
     def lease(self, policy: str, tokens: Tokens, spare: int) -> Lease | None:
         """Pages for `tokens` and `spare` more, or None while the cache is too full."""
@@ -50,6 +58,7 @@ class PageTable:
         for index in range(len(pages), total):
             pages.append(page := self._free.pop())
             self._filled[page] = False
+            self.outputs.pop(page, None)
             if index < shared:  # The new page takes over our use of its parent.
                 key = (parent, tokens[index * size : (index + 1) * size])
                 self._page_at[key], self._key_of[page] = page, key

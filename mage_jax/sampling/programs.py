@@ -61,7 +61,8 @@ def draw_open(
 ) -> tuple[jax.Array, jax.Array]:
     """A `writable` token for each hidden state, and its log-probability."""
     head = engine.decoder.head(variables)
-    return draw(logits.open_logits(hidden, head, writable), uniforms, how)
+    scores = logits.open_logits(hidden, head, writable, head_first=engine.geometry.unstacked)
+    return draw(scores, uniforms, how)
 
 
 @functools.partial(jax.jit, static_argnums=0)

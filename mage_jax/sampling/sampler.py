@@ -138,7 +138,7 @@ class Sampler:
 
     def _for_decoding(self, policy: str) -> Variables:
         if self._geometry.unstacked and policy not in self._unstacked:
-            self._unstacked[policy] = weights.unstack(self._policies[policy])
+            self._unstacked[policy] = weights.unstack(self._engine.decoder, self._policies[policy])
         return self._unstacked.get(policy, self._policies[policy])
 
     def _start(self, variables: Variables, jobs: Sequence[_Job]) -> None:
@@ -155,25 +155,23 @@ class Sampler:
 
     def _prefill(self, variables: Variables, jobs: Sequence[_Job]) -> np.ndarray:
         """The hidden state [N, D] at each job's last token."""
-        spans: list[Span] = []
-        span_ending_at: dict[tuple[int, int], int] = {}
-        span_of_job = []
+        outputs, last_pages = self._table.outputs, []
+        spans: dict[int, Span] = {}  # By their last page.
         for job in jobs:
             tokens = job.request.prompt + job.tokens
-            end = (job.lease.pages[self._geometry.pages_for(len(tokens)) - 1], len(tokens))
-            if end not in span_ending_at:
-                span_ending_at[end] = len(spans)
+            last_pages.append(page := job.lease.pages[self._geometry.pages_for(len(tokens)) - 1])
+            if page not in outputs and page not in spans:
                 start = min(self._table.fill(job.lease, len(tokens)), len(tokens) - 1)
-                spans.append(Span(tokens, start, job.lease.pages))
+                spans[page] = Span(tokens, start, job.lease.pages)
                 self.usage.prefilled += len(tokens) - start
-            span_of_job.append(span_ending_at[end])
 
         calls = []
-        for rows, finals in prefill_batches(spans, self._geometry):
+        for rows, finals in prefill_batches(list(spans.values()), self._geometry):
             hidden, self._cache = programs.prefill(self._engine, variables, self._cache, rows)
             calls.append((hidden, finals))
-        ends = [np.asarray(each).reshape(-1, each.shape[-1])[finals] for each, finals in calls]
-        return np.concatenate(ends)[span_of_job]
+        ends = (np.asarray(each).reshape(-1, each.shape[-1])[finals] for each, finals in calls)
+        outputs.update(zip(spans, itertools.chain.from_iterable(ends), strict=True))
+        return np.array([outputs[page] for page in last_pages])
 
     def _choose(
         self, variables: Variables, jobs: Sequence[_Job], hidden: np.ndarray, uniforms: np.ndarray

@@ -11,6 +11,7 @@ import pytest
 from mage_jax.learning import gradient, update
 from mage_jax.learning.gradient import Constants
 from mage_jax.learning.packing import RowShape
+from mage_jax.settings import LossSettings
 from tests import toy
 from tests.learning import separate
 
@@ -45,6 +46,19 @@ def test_packed_equals_separate_sequences(on_one_device):
     assert batch.microbatches > 1 and len(batch.targets) == 2
     assert 0 < on_one_device[1]["clip_fraction"] < 1
     assert_same(on_one_device, separate.naive_gradient(SCORED, MOVED, START, "params"))
+
+
+def test_the_text_entropy_share_scales_the_bonus_of_free_text_alone():
+    def loss(scored, share):
+        settings = LossSettings(text_entropy_share=share)
+        objective = dataclasses.replace(separate.objective(), loss=settings)
+        return packed_gradient(objective, separate.packed(scored))[1]
+
+    texts = [pair for pair in SCORED if not pair[0].request.choices]
+    text = separate.naive_gradient(texts, MOVED, START, "params")[1]
+    whole, quarter = loss(SCORED, 1.0), loss(SCORED, 0.25)
+    lost = 0.75 * separate.ENTROPY_WEIGHT * text["entropy"] * text["tokens"] / whole["tokens"]
+    assert float(quarter["loss"] - whole["loss"]) == pytest.approx(float(lost), rel=1e-4)
 
 
 def test_packed_equals_separate_sequences_under_lora_and_remat():

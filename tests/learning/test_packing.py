@@ -45,7 +45,7 @@ def test_every_sampled_token_is_trained_once_in_its_own_context(turns, rows, tok
         reply = turn.response.tokens
         for at in CHOSEN[reply] if turn.request.choices else range(len(reply)):
             expected.append((index, turn.request.prompt + reply[:at], reply[at]))
-    batch, _ = packed(turns, RowShape(rows, tokens, chunk=4))
+    batch, _ = packed(turns, RowShape(rows, tokens, chunk=4, shorter=(tokens - 2, 4)))
     assert trained(batch) == sorted(expected)
     for targets in batch.targets:
         assert targets.weight.shape[-1] % 4 == 0
@@ -61,6 +61,12 @@ def test_a_shared_prefix_is_stored_once_in_each_row_that_needs_it():
     group = [toy.turn([5, 6, 7, member], [8, 0]) for member in (3, 1, 2)]
     assert packed(group, RowShape(1, 9, 4))[1] == Counts(separate=15, packed=9, padded=9, open=6)
     assert packed(group, RowShape(1, 8, 4))[1] == Counts(separate=15, packed=12, padded=16, open=6)
+
+
+@pytest.mark.parametrize(("turns", "padded"), [(1, 6), (2, 12), (3, 16), (4, 24), (6, 32)])
+def test_rows_take_the_length_that_pads_least_and_holds_every_turn(turns, padded):
+    unrelated = [toy.turn([first] * 5, [0]) for first in range(turns)]
+    assert packed(unrelated, RowShape(1, 16, 4, shorter=(12, 6, 4)))[1].padded == padded
 
 
 def test_uneven_turns_are_padded_and_never_copied():

@@ -73,6 +73,16 @@ def test_a_prefix_is_computed_once_across_a_group_and_across_turns(page_size, co
     assert [before, sampler.usage.prefilled - before] == computed
 
 
+def test_a_prompt_that_comes_again_is_not_computed_again_unless_its_pages_have_gone():
+    sampler, prefilled = Sampler(toy.engine(pages=26), toy.WRITABLE), []
+    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
+        for seed, prompt in enumerate([RULES, RULES, toy.words(3, 24), RULES]):
+            requests = [toy.request(prompt, 2, seed)]
+            assert_uncached(requests, sampler.complete(requests))
+            prefilled.append(sampler.usage.prefilled)
+    assert np.diff(prefilled, prepend=0).tolist() == [21, 0, 24, 21]
+
+
 @pytest.mark.parametrize("page_size", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_rows_that_decode_over_one_copy_of_a_prompt_do_not_see_each_other(page_size):
     engine, prompt = toy.engine(page_size=page_size), toy.words(4, 130)
