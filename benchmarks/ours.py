@@ -24,6 +24,7 @@ from mage_jax.rollout.chat import Codec
 from mage_jax.runs.allocator import keep_freed_memory
 from mage_jax.runs.config import freeze
 from mage_jax.runs.experiment import Experiment
+from mage_jax.runs.metrics import update_flops
 from mage_jax.runs.model import Model
 from mage_jax.runs.run import open_run
 from mage_jax.runs.workdir import Workdir
@@ -65,7 +66,7 @@ def learn(job: Job) -> Result:
     work = job.work
     assert isinstance(work, Replay)
     model, settings = _model(job, work.settings), freeze(work.settings)
-    objective, shape = model.placement.objective, model.placement.objective.decoder.architecture
+    objective = model.placement.objective
     state = update.initial_state(objective, model.untrained())
     replay = dataclasses.replace(work, adapter=_adapter(settings, state.trained))
     learner = Learner(objective, settings.optimizer, model.placement.rows, state, model.constants())
@@ -76,9 +77,7 @@ def learn(job: Job) -> Result:
         row = learner.learn(minibatches, update.rates_at(1, settings))
         jax.block_until_ready(learner.state)
         seconds = time.perf_counter() - started
-    uses = shape.layer_parameters * row["tokens/packed"]
-    uses += shape.vocabulary * shape.width * row["tokens/open"]
-    flops = (4 if settings.model.lora_rank else 6) * uses / objective.decoder.mesh.size
+    flops = update_flops(row, objective)
     figures = {"loss": row["loss"], "grad_norm": row["grad_norm"], "gflops": flops / seconds / 1e9}
     return Result(seconds, compiled(), figures, replay)
 

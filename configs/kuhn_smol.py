@@ -8,13 +8,14 @@ is a short trial of free text, with tagged actions and reflections.
 
 from ml_collections import ConfigDict
 
-from mage_jax import UserError, default_config
+from mage_jax import default_config
+from mage_jax.errors import unknown
 from mage_jax.games import kuhn
 
 
 def get_config(variant: str = "") -> ConfigDict:
     if variant not in ("", "free_text"):
-        raise UserError(f"Unknown variant '{variant}'. kuhn_smol has only 'free_text'.")
+        raise unknown("variant", variant, ["free_text"])
     config = default_config()
     config.steps = 45
     config.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"

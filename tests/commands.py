@@ -109,14 +109,20 @@ class Process(contextlib.AbstractContextManager):
 
     def result(self):
         status = self.popen.wait(_DEADLINE_SECONDS)
-        texts = (os.pread(stream.fileno(), 2**24, 0).decode() for stream in self._streams)
-        return Result(status, *texts)
+        return Result(status, *map(_so_far, self._streams))
+
+    def stderr(self):
+        return _so_far(self._streams[1])
 
     def __exit__(self, *_):
         self.popen.kill()
         self.popen.wait()
         for stream in self._streams:
             stream.close()
+
+
+def _so_far(stream):
+    return os.pread(stream.fileno(), os.fstat(stream.fileno()).st_size, 0).decode(errors="replace")
 
 
 def _fail(result):
@@ -172,15 +178,15 @@ def checkpoint_steps(workdir):
     )
 
 
-def saved_arrays(workdir, step):
+def saved_arrays(workdir, step, store="checkpoints", items=("trained", "adam")):
     """The bytes of every weight and optimiser moment in a checkpoint, by name."""
     import jax
     import numpy as np
     import orbax.checkpoint as ocp
 
     reader, trees = ocp.PyTreeCheckpointer(), {}
-    for item in ("trained", "adam"):
-        path = Path(workdir, "checkpoints", str(step), item)
+    for item in items:
+        path = Path(workdir, store, str(step), item)
         shapes = reader.metadata(path).item_metadata.tree
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
         trees[item] = reader.restore(path, restore_args=as_numpy)

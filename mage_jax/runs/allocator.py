@@ -6,15 +6,15 @@ and gives them back every time, and those page faults are a sixth of an update.
 
 import ctypes
 import platform
-from pathlib import Path
+
+from mage_jax.runs import machine
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From malloc.h.
 
 
 def keep_freed_memory() -> None:
     """Call it before any thread starts, and only in a process that is ours."""
-    accelerators = ("accel*", "vfio/[0-9]*", "nvidiactl")
-    if platform.libc_ver()[0] != "glibc" or any(any(Path("/dev").glob(a)) for a in accelerators):
+    if platform.libc_ver()[0] != "glibc" or machine.has_tpu() or machine.has_gpu():
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_ARENA_MAX, 1)  # A thread's own arena cannot hold large blocks.

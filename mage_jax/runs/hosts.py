@@ -6,7 +6,6 @@ import pickle
 import signal
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +14,7 @@ from jax.experimental import multihost_utils
 
 from mage_jax.forest import bucket
 from mage_jax.models.hub import cache_folder
+from mage_jax.runs import machine
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 60
@@ -25,7 +25,7 @@ def configure_jax(shared_cache: os.PathLike | None = None) -> None:
 
     Only host 0 writes to it, and a preempted host loses its disk, so a pod needs a `shared_cache`.
     """
-    if not any(Path("/dev").glob("accel*")) and not any(Path("/dev").glob("vfio/[0-9]*")):
+    if not machine.has_tpu():
         # Installed for `plan` on a machine without a TPU, libtpu would wait for a metadata server.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     if jax.config.values["jax_compilation_cache_dir"] is None:

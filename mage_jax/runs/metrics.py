@@ -69,15 +69,19 @@ def sampler_metrics(usages: Sequence[Usage]) -> dict[str, float]:
     return metrics
 
 
-def speed_metrics(row: Mapping[str, float], objective: Objective) -> dict[str, float]:
-    """Model FLOPs count 6 a weight and token (4 under LoRA, 2 more with a KL reference), and
-    nothing for attention scores, padding or rematerialisation."""
+def update_flops(row: Mapping[str, float], objective: Objective) -> float:
+    """For each device. They count 6 a weight and token (4 under LoRA, 2 more with a KL reference),
+    and nothing for attention scores, padding or rematerialisation."""
     decoder, shape = objective.decoder, objective.decoder.architecture
     passes = (4 if decoder.lora_rank else 6) + 2 * bool(objective.loss.kl_weight)
     uses = shape.layer_parameters * row["tokens/packed"]
     uses += shape.vocabulary * shape.width * row["tokens/open"]
-    teraflops = passes * uses / row["time/update"] / decoder.mesh.size / 1e12
-    kind = decoder.mesh.devices.flat[0].device_kind
+    return passes * uses / decoder.mesh.size
+
+
+def speed_metrics(row: Mapping[str, float], objective: Objective) -> dict[str, float]:
+    teraflops = update_flops(row, objective) / row["time/update"] / 1e12
+    kind = objective.decoder.mesh.devices.flat[0].device_kind
     peak = next((peak for name, peak in PEAK_TERAFLOPS.items() if name in kind), np.nan)
     tokens = row["tokens/prompt"] + row["tokens/response"]
     return {

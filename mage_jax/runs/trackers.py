@@ -34,17 +34,22 @@ def _on_disk(folder: epath.Path) -> Iterator[tuple[Path, Callable[[], None]]]:
 @contextlib.contextmanager
 def tensorboard(folder: epath.Path, first_step: int) -> Iterator[Tracker]:
     """TensorBoard hides what an earlier attempt wrote from `first_step` on."""
-    from tensorboardX.event_file_writer import EventsWriter
-    from tensorboardX.proto.event_pb2 import Event, SessionLog
-    from tensorboardX.proto.summary_pb2 import Summary
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
     with _on_disk(folder) as (local, publish):
         local.mkdir(parents=True, exist_ok=True)
-        # `SummaryWriter` would add a thread and a queue, and an event for every value.
-        suffix = f".{first_step}"
-        with contextlib.closing(EventsWriter(str(local / "events"), suffix)) as writer:
-            start = SessionLog(status=SessionLog.START)
-            writer.write_event(Event(step=first_step, session_log=start))
+        # TensorBoard reads files in the order of their names. Its `Writer` would add a thread and
+        # a queue, and an event for every value.
+        with (local / f"events.out.tfevents.{time.time():.3f}").open("xb") as file:
+
+            def write(**fields: Any) -> None:
+                RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+                file.flush()
+
+            write(file_version="brain.Event:2")
+            write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
             def track(step: int, row: Mapping[str, float]) -> None:
                 values = [
@@ -52,9 +57,7 @@ def tensorboard(folder: epath.Path, first_step: int) -> Iterator[Tracker]:
                     for name, value in row.items()
                     if math.isfinite(value)
                 ]
-                event = Event(wall_time=time.time(), step=step, summary=Summary(value=values))
-                writer.write_event(event)
-                writer.flush()
+                write(step=step, summary=Summary(value=values))
                 publish()
 
             yield track

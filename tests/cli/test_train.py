@@ -3,12 +3,10 @@
 import collections
 import json
 import math
-import struct
 
 import jax
 import pytest
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import masked_crc32c
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import mage_jax
 from mage_jax.runs.config import freeze
@@ -106,20 +104,9 @@ def test_eight_equal_prompts_get_different_notes(workdir):
     assert len({note["prompt"] for note in notes}) < len({note["response"] for note in notes}) == 16
 
 
-def read_events(path):
-    """Each record is a length and its checksum, then the data and its checksum."""
-    with path.open("rb") as file:
-        while header := file.read(12):
-            size, checksum = struct.unpack("<QI", header)
-            data = file.read(size)
-            assert checksum == masked_crc32c(header[:8])
-            assert struct.unpack("<I", file.read(4)) == (masked_crc32c(data),)
-            yield Event.FromString(data)
-
-
 def test_tensorboard_mirrors_the_metrics_and_the_evaluation(workdir):
     (path,) = workdir.glob("tensorboard/*tfevents*")
-    events = list(read_events(path))
+    events = list(LegacyEventFileLoader(str(path)).Load())
     values = {(e.step, v.tag): v.simple_value for e in events for v in e.summary.value}
     assert events[0].file_version == "brain.Event:2"
     for row in read_lines(workdir / "metrics.jsonl"):
