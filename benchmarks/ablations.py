@@ -26,7 +26,7 @@ from mage_jax.runs import storage
 
 @dataclasses.dataclass(frozen=True)
 class Arm:
-    """`kuhn_tiny` with these `fields` changed. It is compared with the arm `against`."""
+    """`kuhn_tiny` with history as its memory and these `fields`; compared with arm `against`."""
 
     label: str
     fields: Mapping[str, Any]
@@ -47,7 +47,7 @@ ARMS = {
     "mixed": Arm("Mixed-opponent groups", {"population.mixed_groups": True}),
     "fixed": Arm("One fixed opponent", {"population.opponents": ("intermediate",)}),
     "per_episode": Arm("Per-episode baselines", {"credit.per_episode_baselines": True}),
-    "history": Arm("Memory: history", {"rollout.memory": "history"}),
+    "both": Arm("Memory: both", {"rollout.memory": "both"}),
     "reflection": Arm("Memory: reflection", {"rollout.memory": "reflection"}),
     "none": Arm("Memory: none", {"rollout.memory": "none"}),
     "mage_replayed": Arm("Replayed: MAGE", _REPLAYED, "mage_replayed"),
@@ -62,6 +62,7 @@ def arm_config(name: str, seed: int, steps: int) -> ConfigDict:
     config = mage_jax.get_config("kuhn_tiny")
     config.optimizer.decay_steps = config.optimizer.decay_steps * steps // config.steps or 1
     config.update(seed=seed, steps=steps)
+    config.rollout.memory = "history"  # Reflections would double the cost of every arm.
     config.eval.update(opponents=(), episodes=_EPISODES, memory_control=False)
     config.update_from_flattened_dict(ARMS[name].fields)
     return config

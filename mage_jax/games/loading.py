@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import random
 import sys
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -41,9 +42,11 @@ def load_game(name: str, options: Mapping[str, Any]) -> Game:
     if name not in BUILT_IN and ":" not in name:
         raise unknown("game", name, BUILT_IN)
     game_class = _import_class(BUILT_IN.get(name, name), Game)
-    parameters = inspect.signature(game_class).parameters
+    declared = inspect.signature(game_class).parameters.values()
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in declared)
+    parameters = {p.name: p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     for option in options:
-        if option not in parameters:
+        if option not in parameters and not takes_any:
             if not parameters:
                 raise UserError(f"The game '{name}' has no options, but got '{option}'.")
             raise unknown(f"{name} option", option, parameters)
@@ -67,8 +70,14 @@ def _import_class(path: str, base: type) -> Any:
     source, _, attribute = path.rpartition(":")
     try:
         module = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
-    except (ModuleNotFoundError, FileNotFoundError) as error:
+    except (ImportError, OSError, SyntaxError) as error:
         raise UserError(f"Cannot import '{path}': {error}.") from error
+    except UserError:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{frame.filename}, line {frame.lineno}"
+        raise UserError(f"Cannot import '{path}': {error!r} at {where}.") from error
     found = getattr(module, attribute, None)
     if not (inspect.isclass(found) and issubclass(found, base)):
         raise UserError(f"'{source}' has no subclass of mage_jax.{base.__name__} '{attribute}'.")

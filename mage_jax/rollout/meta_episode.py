@@ -1,11 +1,12 @@
 """Plays a meta-episode: an episode, a reflection, the next episode, and so on."""
 
 import contextlib
+import dataclasses
 import functools
 
 from mage_jax import seeds
 from mage_jax.games.loading import load_opponent
-from mage_jax.games.protocol import Episode, Game, Outcome
+from mage_jax.games.protocol import Episode, Game, Outcome, View
 from mage_jax.rollout.chat import Codec
 from mage_jax.rollout.players import ModelPlayer, Playing, ScriptedPlayer
 from mage_jax.rollout.prompts import Prompter
@@ -41,7 +42,7 @@ class Table:
         for number, start in enumerate(matchup.starts, start=1):
             with contextlib.closing(self._game.start(start, matchup.held_out)) as episode:
                 outcome = yield from self.play_episode(episode, players, seat)
-                views = {each: episode.view(each) for each in players}
+                views = {each: self._last_view(episode, each) for each in players}
             outcomes.append(outcome)
             if number == len(matchup.starts) or (self._rollout.stop_on_success and outcome.success):
                 break
@@ -74,3 +75,11 @@ class Table:
             outcome = worst if mover == seat else Outcome(-worst.reward, -worst.score, True)
             players[seat].pay(outcome.reward)
         return outcome
+
+    def _last_view(self, episode: Episode, seat: int) -> View:
+        """The game knows nothing of a forfeit, but the seat should remember one."""
+        view, stalled = episode.view(seat), episode.to_move()
+        if stalled is None or self._game.seats == 1:
+            return view
+        event = f"{'You' if stalled == seat else 'They'} run out of turns and lose."
+        return dataclasses.replace(view, events=(*view.events, event))

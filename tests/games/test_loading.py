@@ -20,6 +20,10 @@ SOURCE = """
         def start(self, seed, held_out):
             raise NotImplementedError
 
+    class Open(Mine):
+        def __init__(self, *_, **options):
+            super().__init__(**options)
+
     class Unfinished(Game):
         pass
 
@@ -44,6 +48,17 @@ def test_a_game_loads_by_name_or_import_path(name):
 def test_a_game_loads_from_a_file_with_its_options(file):
     game = load_game(f"{file}:Mine", {"size": 3})
     assert (game.size, game.colour) == (3, "red")
+
+
+def test_a_game_may_take_any_options(file):
+    assert load_game(f"{file}:Open", {"size": 3}).size == 3
+
+
+@pytest.mark.parametrize("line", ["def broken(:", "size = missing + 1"])
+def test_a_file_that_does_not_run_is_explained_with_its_line(line, file):
+    file.write_text(f"import mage_jax\n{line}\n")
+    with pytest.raises(UserError, match=r"Cannot import .*mine\.py, line 2"):
+        load_game(f"{file}:Mine", {})
 
 
 def test_a_file_runs_once_so_that_its_opponents_know_its_classes(file):

@@ -168,6 +168,15 @@ def test_stalling_forfeits_at_the_worst_payoff(seat):
     assert [turn.reward for turn in meta.turns] == [0] * 5 + [-10]
 
 
+@pytest.mark.parametrize(("staller", "who"), [("agent", "You"), (RIVAL.name, "They")])
+def test_a_forfeit_is_remembered(staller, who):
+    def sampler(request):
+        return say("hm" if request.policy == staller else PASS)
+
+    meta = play(matchup(RIVAL, (KING_JACK,) * 2), sampler, constrained=False, memory="history")
+    assert f"{who} run out of turns and lose.\nEpisode 2:" in prompts(meta)[-1]
+
+
 def test_a_legal_move_on_the_last_turn_is_no_forfeit():
     meta = play(matchup(starts=(KING_JACK,)), in_turn(*["hm"] * 5, BET), constrained=False)
     assert meta.outcomes == (Outcome(10, 2, True),)
