@@ -27,7 +27,7 @@ WORKS: dict[str, Callable[[], Sample | Replay | Step]] = {
     "E": workloads.tictactoe_step,
 }
 _AGREEMENT = {"float32": 1e-3, "bfloat16": 5e-2}
-_MOST_PEER_SECONDS = 130  # A peer's run that takes longer is not repeated.
+_MOST_SECONDS = 130  # A run that takes longer is not repeated.
 _MOST_PEER_TOKENS = 100_000  # Beyond this, a peer on a CPU would need hours.
 
 Results = dict[str, list[Result]]  # By side.
@@ -59,9 +59,11 @@ class Bench:
             ours = self.run(OURS, method, work)
             results[OURS].append(ours)
             for name, arguments in self._peers(work, ours).items():
-                if all(each.seconds < _MOST_PEER_SECONDS for each in results[name]):
+                if all(each.seconds < _MOST_SECONDS for each in results[name]):
                     results[name].append(self.run(*arguments))
                     check_agreement(name, ours, results[name][-1], _AGREEMENT[self.dtype])
+            if ours.seconds >= _MOST_SECONDS:
+                break
         return results
 
     def _peers(self, work: Sample | Replay | Step, ours: Result) -> dict[str, tuple]:
