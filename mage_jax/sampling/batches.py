@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mage_jax.forest import Forest
+from mage_jax.forest import Forest, bucket
 from mage_jax.rollout.records import Tokens
 from mage_jax.sampling.cache import Queries
 from mage_jax.sampling.geometry import Geometry
@@ -51,13 +51,29 @@ def prefill_batches(
     """
     rows = list(_prefill_rows(spans, geometry))
     while rows:
-        most = min(len(rows), geometry.prefill_rows)
-        count = 1 << (most.bit_length() - 1)  # Rounded down, so that no row is all padding.
+        count, length = _call_shape(rows, geometry)
         call, rows = rows[:count], rows[count:]
-        length = geometry.query_bucket(max(len(row.tokens) for row in call))
         width = geometry.context_bucket(max(len(row.forest) for row in call), length)
         finals = [index * length + at for index, row in enumerate(call) for at in row.finals]
         yield _stack(call, count, length, width), finals
+
+
+def _call_shape(rows: Sequence[_Row], geometry: Geometry) -> tuple[int, int]:
+    """How many of `rows` go in the next call, and their padded length."""
+
+    def longest(count: int) -> int:
+        return max(len(row.tokens) for row in rows[:count])
+
+    most = min(len(rows), geometry.prefill_rows)
+    count = 1 << (most.bit_length() - 1)  # Rounded down, so that no row is all padding.
+    length = geometry.query_bucket(longest(count))
+    # Long contexts leave rows short. More of those fit in a call, if they are read one by one.
+    while geometry.piecewise and 2 * count <= len(rows):
+        shorter = bucket(longest(2 * count), geometry.least_tokens)
+        if 2 * count * shorter > geometry.prefill_rows * geometry.row_tokens:
+            break
+        count, length = 2 * count, shorter
+    return count, length
 
 
 def _prefill_rows(spans: Sequence[Span], geometry: Geometry) -> Iterator[_Row]:

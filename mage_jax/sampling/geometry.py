@@ -29,7 +29,7 @@ class Geometry:
     Attributes:
       pages: In each layer of the cache, with the scratch page.
       rows: The most responses that decode at once.
-      prefill_rows: The most rows in a prefill call, each of up to `row_tokens` queries.
+      prefill_rows: How many rows of `row_tokens` queries fill a prefill call.
       least_rows: The smallest bucket of rows, and of a prefill call's queries.
       least_tokens: Queries and contexts come in multiples of this.
       paged_kernel: Whether decoding reads pages in place with the TPU's kernel.

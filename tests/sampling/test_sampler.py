@@ -7,7 +7,7 @@ import pytest
 
 from mage_jax import seeds
 from mage_jax.sampling import cache
-from mage_jax.sampling.batches import Span, decode_batch
+from mage_jax.sampling.batches import Span, decode_batch, prefill_batches
 from mage_jax.sampling.drawing import Drawing
 from mage_jax.sampling.sampler import Sampler
 from tests import toy
@@ -59,6 +59,19 @@ def test_a_prompt_longer_than_a_prefill_call_is_computed_in_chunks(page_size):
     prompts = [RULES + toy.words(seed, length) for seed, length in [(1, 11), (2, 12), (3, 70)]]
     requests = [toy.request(prompt, 1, seed) for seed, prompt in enumerate(prompts)]
     assert_uncached(requests, toy.sample(toy.engine(page_size=page_size), AGENT, requests))
+
+
+def test_short_turns_on_long_unrelated_contexts_share_a_prefill_call():
+    engine = toy.engine(prefill_rows=1, least_tokens=4, least_rows=16)
+    spans = [Span((5,) * 63, 60, list(range(64 * row, 64 * row + 63))) for row in range(5)]
+    calls = prefill_batches(spans, engine.geometry)
+    assert [rows.tokens.shape for rows, _ in calls] == [(4, 4), (1, 16)]
+
+    sampler = Sampler(engine, toy.WRITABLE)
+    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
+        for length in (45, 48):
+            requests = [toy.request(toy.words(seed, 48)[:length], 1, seed) for seed in range(5)]
+            assert_uncached(requests, sampler.complete(requests))
 
 
 @pytest.mark.parametrize(("page_size", "computed"), [(1, [21 + 8 * 2, 3]), (4, [20 + 8 * 3, 6])])
