@@ -13,7 +13,7 @@ import mage_jax
 
 def get_config() -> ConfigDict:
     config = mage_jax.get_config("kuhn_tiny")
-    config.steps = 800
+    config.steps = 1100
     config.rollout.groups = 64
     config.rollout.episodes = 2
     config.rollout.memory = "reflection"
@@ -30,7 +30,7 @@ def get_config() -> ConfigDict:
 
     config.optimizer.learning_rate = 5e-4
     config.optimizer.final_rate_share = 0.3
-    config.optimizer.decay_steps = 800
+    config.optimizer.decay_steps = 1000
     config.loss.entropy_weight = 3.7
     config.loss.final_entropy_share = 0.4
     return config

@@ -157,7 +157,9 @@ class LossSettings:
         1.0, "Share of that weight left after `optimizer.decay_steps`.", least=0
     )
     text_entropy_share: float = setting(
-        1.0, "Share of it for free text and notes; constrained actions get all of it.", least=0
+        1.0,
+        "Share of the entropy bonus that free text and notes get; choices get all of it.",
+        least=0,
     )
     kl_weight: float = setting(0.0, "Weight of the KL to the starting model.", least=0)
     recompute_logprobs: bool = setting(

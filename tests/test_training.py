@@ -63,6 +63,18 @@ def test_a_short_run_learns_to_win_chips(tmp_path):
     assert (final["opponent"], final["stderr"]) == ("all", 0) and final["score"] > 0.08
 
 
+@pytest.mark.slow
+def test_notes_carry_information_and_nothing_else_does(tmp_path):
+    """0.125 is the best possible without memory, so a higher control would mean a leak."""
+    command = ("train", "--config=kuhn_notes", f"--workdir={tmp_path}")
+    with Process(*command, env={"XLA_FLAGS": ""}) as process:
+        process.popen.wait(timeout=15 * 60)
+        process.result().succeeded()
+    rows = read_lines(tmp_path / "evaluations.jsonl")[-1]["rows"]
+    (last,) = (row for row in rows if (row["opponent"], row["episode"]) == ("all", 2))
+    assert last["score"] >= 0.16 and last["control"] <= 0.125
+
+
 def test_evaluating_and_more_game_hosts_do_not_change_training(unbroken, tmp_path):
     train(tmp_path, "game.processes=2").succeeded()
     assert [row["step"] for row in read_lines(unbroken / "evaluations.jsonl")] == [0, 2, 4]
