@@ -109,10 +109,11 @@ class Process(contextlib.AbstractContextManager):
 
     def result(self):
         status = self.popen.wait(_DEADLINE_SECONDS)
-        return Result(status, *map(_so_far, self._streams))
+        return Result(status, *(_so_far(stream).decode() for stream in self._streams))
 
     def stderr(self):
-        return _so_far(self._streams[1])
+        """What has been written so far, which may end in mid-character."""
+        return _so_far(self._streams[1]).decode(errors="replace")
 
     def __exit__(self, *_):
         self.popen.kill()
@@ -122,7 +123,7 @@ class Process(contextlib.AbstractContextManager):
 
 
 def _so_far(stream):
-    return os.pread(stream.fileno(), os.fstat(stream.fileno()).st_size, 0).decode(errors="replace")
+    return os.pread(stream.fileno(), os.fstat(stream.fileno()).st_size, 0)
 
 
 def _fail(result):

@@ -49,14 +49,14 @@ def test_packed_equals_separate_sequences(on_one_device):
 
 
 def test_the_text_entropy_share_scales_the_bonus_of_free_text_alone():
-    def loss(scored, share):
+    def means(share):
         settings = LossSettings(text_entropy_share=share)
         objective = dataclasses.replace(separate.objective(), loss=settings)
-        return packed_gradient(objective, separate.packed(scored))[1]
+        return packed_gradient(objective, separate.packed(SCORED))[1]
 
     texts = [pair for pair in SCORED if not pair[0].request.choices]
     text = separate.naive_gradient(texts, MOVED, START, "params")[1]
-    whole, quarter = loss(SCORED, 1.0), loss(SCORED, 0.25)
+    whole, quarter = means(1.0), means(0.25)
     lost = 0.75 * separate.ENTROPY_WEIGHT * text["entropy"] * text["tokens"] / whole["tokens"]
     assert float(quarter["loss"] - whole["loss"]) == pytest.approx(float(lost), rel=1e-4)
 
