@@ -20,9 +20,9 @@ from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 import mage_jax
+from mage_jax.devices.allocator import keep_freed_memory
 from mage_jax.games import kuhn
-from mage_jax.runs import storage
-from mage_jax.runs.allocator import keep_freed_memory
+from mage_jax.workdir import storage
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,23 +14,26 @@ import numpy as np
 from benchmarks.compiling import compile_clock
 from benchmarks.work import Job, Replay, Result, Sample, Step, Turn, serve
 from mage_jax import training
+from mage_jax.config.checking import freeze, to_config
+from mage_jax.config.settings import Settings
+from mage_jax.devices.allocator import keep_freed_memory
+from mage_jax.devices.placement import place
+from mage_jax.devices.startup import start_up
 from mage_jax.forest import Forest
-from mage_jax.games.loading import load_game
 from mage_jax.learning import packing, update
 from mage_jax.learning.learner import Learner
-from mage_jax.models.blueprint import make_blueprint
+from mage_jax.models.hub import ModelFiles
+from mage_jax.models.spec import pretrained_spec
 from mage_jax.rollout import records
-from mage_jax.rollout.chat import Codec
-from mage_jax.runs.allocator import keep_freed_memory
-from mage_jax.runs.config import freeze
-from mage_jax.runs.experiment import Experiment
-from mage_jax.runs.metrics import update_flops
-from mage_jax.runs.model import Model
-from mage_jax.runs.run import open_run
-from mage_jax.runs.workdir import Workdir
-from mage_jax.sampling.drawing import Drawing
+from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
-from mage_jax.settings import Settings
+from mage_jax.session.opening import open_session
+from mage_jax.session.run import open_run
+from mage_jax.session.weights import ModelWeights
+from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.requests import Request, Response, allowed_tokens
+from mage_jax.tracking.metrics import update_flops
+from mage_jax.workdir.layout import Workdir
 
 
 def warmed_up(measure: Callable[[Job], Result]) -> Callable[[Job], Result]:
@@ -50,14 +53,14 @@ def sample(job: Job) -> Result:
     work = job.work
     assert isinstance(work, Sample)
     lengths = {"prompt_tokens": max(map(len, work.prompts)), "response_tokens": work.new_tokens}
-    model = _model(job, {"rollout": lengths})
-    sampler = Sampler(dataclasses.replace(model.placement.engine, stop_tokens=()), model.writable)
+    model = _weights(job, {"rollout": lengths})
+    sampler = Sampler(dataclasses.replace(model.placement.sampler, stop_tokens=()), model.writable)
     policies = jax.block_until_ready({"agent": model.policy(model.untrained())})
     prompts = [prompt for prompt in work.prompts for _ in range(work.copies)]
-    requests = [records.Request(p, "agent", n, work.new_tokens) for n, p in enumerate(prompts)]
-    with compile_clock() as compiled, sampler.serving(policies, Drawing(1.0)):
+    requests = [Request(p, "agent", n, work.new_tokens) for n, p in enumerate(prompts)]
+    with compile_clock() as compiled:
         started = time.perf_counter()
-        responses = sampler.complete(requests)
+        responses = sampler.serving(policies, SamplingOptions(1.0)).complete(requests)
         seconds = time.perf_counter() - started
     return Result(seconds, compiled(), {"sampled": sum(len(each.tokens) for each in responses)})
 
@@ -65,11 +68,11 @@ def sample(job: Job) -> Result:
 def learn(job: Job) -> Result:
     work = job.work
     assert isinstance(work, Replay)
-    model, settings = _model(job, work.settings), freeze(work.settings)
-    objective = model.placement.objective
-    state = update.initial_state(objective, model.untrained())
+    model, settings = _weights(job, work.settings), freeze(work.settings)
+    spec = model.placement.learner
+    state = update.initial_state(spec, model.untrained())
     replay = dataclasses.replace(work, adapter=_adapter(settings, state.trained))
-    learner = Learner(objective, settings.optimizer, model.placement.rows, state, model.constants())
+    learner = Learner(spec, settings.optimizer, model.placement.rows, state, model.constants())
     minibatches = [[_example(turn) for turn in turns] for turns in work.minibatches]
     jax.block_until_ready((learner.state, learner.constants))
     with compile_clock() as compiled:
@@ -77,7 +80,7 @@ def learn(job: Job) -> Result:
         row = learner.learn(minibatches, update.rates_at(1, settings))
         jax.block_until_ready(learner.state)
         seconds = time.perf_counter() - started
-    flops = update_flops(row, objective)
+    flops = update_flops(row, spec)
     figures = {"loss": row["loss"], "grad_norm": row["grad_norm"], "gflops": flops / seconds / 1e9}
     return Result(seconds, compiled(), figures, replay)
 
@@ -85,7 +88,10 @@ def learn(job: Job) -> Result:
 def step(job: Job) -> Result:
     assert isinstance(job.work, Step)
     settings = _settings(job, job.work.settings)
-    with tempfile.TemporaryDirectory() as folder, open_run(settings, Workdir(folder)) as run:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_run(open_session(to_config(settings), folder, "train")) as run,
+    ):
         adapter = _adapter(settings, run.learner.state.trained)
         with compile_clock() as compiled:
             played, minibatches = training.take_step(run)
@@ -141,12 +147,15 @@ def _settings(job: Job, values: dict[str, Any]) -> Settings:
     return dataclasses.replace(settings, model=model)
 
 
-def _model(job: Job, values: dict[str, Any]) -> Model:
-    """A model for free text. Its game is never played."""
+def _weights(job: Job, values: dict[str, Any]) -> ModelWeights:
+    """A model for free text. No game is played, so none is checked against its lengths."""
     settings = _settings(job, values | {"rollout": values["rollout"] | {"constrained": False}})
-    game = load_game(settings.game.name, {})
-    blueprint = make_blueprint(settings, game)
-    return Model(Experiment(settings, game, blueprint, Codec(blueprint.chat)))
+    start_up()
+    files = ModelFiles(settings.model.source)
+    spec = pretrained_spec(files, settings.model.thinking)
+    devices = (jax.devices(), jax.local_devices())
+    placement = place(settings, spec.architecture, spec.chat.stop_tokens, *devices)
+    return ModelWeights(settings, files, Codec(spec.chat), placement)
 
 
 def _adapter(settings: Settings, trained: Any) -> dict[str, list]:
@@ -155,15 +164,15 @@ def _adapter(settings: Settings, trained: Any) -> dict[str, list]:
 
 
 def _example(turn: Turn) -> packing.Example:
-    request = records.Request(turn.prompt, "agent", 0, len(turn.response))
-    record = records.Turn(1, "play", "", request, records.Response(turn.response, turn.logprobs))
+    request = Request(turn.prompt, "agent", 0, len(turn.response))
+    record = records.Turn(1, "play", "", request, Response(turn.response, turn.logprobs))
     return packing.Example(record, turn.advantage, turn.sampled, turn.context)
 
 
 def _turn(example: packing.Example) -> Turn:
     request, response = example.turn.request, example.turn.response
     written = [response.tokens[:at] for at in example.sampled] if request.choices else []
-    allowed = tuple(records.allowed_tokens(request.choices, each) for each in written)
+    allowed = tuple(allowed_tokens(request.choices, each) for each in written)
     sampled = tuple(example.sampled)
     return Turn(
         request.prompt, response.tokens, sampled, allowed, response.logprobs, example.advantage

@@ -18,14 +18,11 @@ import time
 import mage_jax
 from mage_jax import training
 from mage_jax.forest import Forest
-from mage_jax.rollout.records import Request
-from mage_jax.runs.config import freeze
-from mage_jax.runs.experiment import prepare
-from mage_jax.runs.model import Model
-from mage_jax.runs.run import open_run
-from mage_jax.runs.workdir import Workdir
-from mage_jax.sampling.drawing import Drawing
+from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
+from mage_jax.session.opening import open_session
+from mage_jax.session.run import open_run
+from mage_jax.tokens.requests import Request
 
 _COMMAND = (sys.executable, "-m", "mage_jax")
 
@@ -52,11 +49,11 @@ def decode_slot_share() -> float:
     config = mage_jax.default_config()
     config.population.opponents = ("random",)
     config.rollout.response_tokens = 500
-    model, rng = Model(prepare(freeze(config))), random.Random(0)
-    sampler = Sampler(dataclasses.replace(model.placement.engine, stop_tokens=()), model.writable)
-    with sampler.serving({"agent": model.policy(model.untrained())}, Drawing(1.0)):
-        sampler.complete([Request((1, 2), "agent", n, rng.randint(50, 500)) for n in range(512)])
-    return sampler.usage.used_slots / sampler.usage.offered_slots
+    model, rng = open_session(config, None).weights, random.Random(0)
+    sampler = Sampler(dataclasses.replace(model.placement.sampler, stop_tokens=()), model.writable)
+    scheduler = sampler.serving({"agent": model.policy(model.untrained())}, SamplingOptions(1.0))
+    scheduler.complete([Request((1, 2), "agent", n, rng.randint(50, 500)) for n in range(512)])
+    return scheduler.usage.used_slots / scheduler.usage.offered_slots
 
 
 def step_cost(groups: int, episodes: int) -> dict[str, float]:
@@ -66,12 +63,15 @@ def step_cost(groups: int, episodes: int) -> dict[str, float]:
     config.learner.row_tokens = 2 * config.rollout.prompt_tokens + 8
     config.transcripts.every = 0
     seconds = []
-    with tempfile.TemporaryDirectory() as folder, open_run(freeze(config), Workdir(folder)) as run:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_run(open_session(config, folder, "train")) as run,
+    ):
         for _ in range(5):
             started = time.perf_counter()
             _, (examples,) = training.take_step(run)
             seconds.append(time.perf_counter() - started)
-    forest, shape = Forest(), run.experiment.blueprint.architecture
+    forest, shape = Forest(), run.session.spec.architecture
     for context in sorted(example.context for example in examples):
         forest.add(context)
     attention = 2 * shape.layers * shape.width * sum(forest.depths)

@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 
 import mage_jax
 from benchmarks.work import Replay, Sample, Step, Tokens, Turn
+from mage_jax.config.checking import freeze
 from mage_jax.games import tictactoe
-from mage_jax.runs.config import freeze
 
 PROMPT_TOKENS = 256
 _IDS = range(100, 40_000)  # Ordinary tokens of SmolLM2.

@@ -176,7 +176,7 @@ stop() {
     kill -KILL -- "-$group" 2>/dev/null || true
   elif [[ ! -e $job/stop ]]; then
     touch "$job/stop"
-    # Only the trainer: it needs its game hosts until the checkpoint is written.
+    # Only the trainer: it needs its game workers until the checkpoint is written.
     kill -TERM "$trainer" 2>/dev/null || true
   fi
   exec 8>&- # So that `stop --force` can overtake a job that hangs.

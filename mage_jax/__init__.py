@@ -1,6 +1,6 @@
 """Meta-RL for language agents that adapt.
 
-Each name is imported on first use, which keeps JAX out of the game hosts and `--help` quick.
+Each name is imported on first use, which keeps JAX out of the game workers and `--help` quick.
 """
 
 import importlib
@@ -11,9 +11,10 @@ from mage_jax.games.protocol import Episode, Game, IllegalAction, Opponent, Outc
 
 if TYPE_CHECKING:
     from mage_jax.agent import load_agent
-    from mage_jax.evaluation.agent import evaluate
-    from mage_jax.games.conformance import check_game
-    from mage_jax.runs.config import default_config, get_config
+    from mage_jax.config.checking import default_config
+    from mage_jax.config.presets import get_config
+    from mage_jax.evaluating import evaluate
+    from mage_jax.games.checking.checks import check_game
     from mage_jax.training import train
 
 __all__ = [
@@ -34,10 +35,10 @@ __all__ = [
 ]
 
 _MODULES = {
-    "check_game": "games.conformance",
-    "default_config": "runs.config",
-    "evaluate": "evaluation.agent",
-    "get_config": "runs.config",
+    "check_game": "games.checking.checks",
+    "default_config": "config.checking",
+    "evaluate": "evaluating",
+    "get_config": "config.presets",
     "load_agent": "agent",
     "train": "training",
 }

@@ -6,10 +6,12 @@ import os
 from mage_jax import seeds
 from mage_jax.errors import UserError
 from mage_jax.games.protocol import Episode, Game, Outcome, View
+from mage_jax.rollout.contestants import AGENT
 from mage_jax.rollout.players import ModelPlayer
 from mage_jax.rollout.prompts import Prompter
-from mage_jax.rollout.records import AGENT, Memory
-from mage_jax.runs.soloist import Soloist
+from mage_jax.rollout.records import Memory
+from mage_jax.session.local_runner import LocalRunner
+from mage_jax.session.opening import Session, open_session
 
 
 class Agent:
@@ -19,18 +21,19 @@ class Agent:
       game: The game that it was trained on.
     """
 
-    def __init__(self, soloist: Soloist) -> None:
-        self.game: Game = soloist.experiment.game
-        self._soloist = soloist
+    def __init__(self, session: Session, step: int | None) -> None:
+        self.game: Game = session.game
+        self._session = session
+        self._runner = LocalRunner(session, step)
         self._calls = itertools.count()
 
     def act(self, view: View, memory: Memory = ()) -> str | None:
         """The action for `view`. In free text it may be illegal, or None if none was tagged."""
-        if not view.actions and self._soloist.experiment.settings.rollout.constrained:
+        if not view.actions and self._session.settings.rollout.constrained:
             raise UserError("This view has no actions. Give act() the view of the seat to move.")
-        moment = _Moment(view)
-        self._soloist.finish(self._player(memory).act(moment, 0))
-        return moment.action
+        episode = _SingleView(view)
+        self._runner.finish(self._player(memory).act(episode, 0))
+        return episode.action
 
     def remember(self, view: View, memory: Memory = ()) -> Memory:
         """`memory`, and after it the finished episode in `view`: its `events` and a `note`.
@@ -38,23 +41,28 @@ class Agent:
         The note is the agent's reflection, or None if the run's memory mode has none.
         """
         player = self._player(memory)
-        self._soloist.finish(player.remember(view))
+        self._runner.finish(player.remember(view))
         return player.memory
 
     def _player(self, memory: Memory) -> ModelPlayer:
-        experiment = self._soloist.experiment
-        rollout = experiment.settings.rollout
-        seed = seeds.derive(experiment.settings.seed, "agent", next(self._calls))
+        session = self._session
+        rollout = session.settings.rollout
+        seed = seeds.derive(session.settings.seed, "agent", next(self._calls))
         prompter = Prompter(self.game, rollout)
-        return ModelPlayer(AGENT.name, seed, rollout, prompter, experiment.codec, tuple(memory))
+        return ModelPlayer(AGENT.name, seed, rollout, prompter, session.codec, tuple(memory))
 
 
 def load_agent(workdir: str | os.PathLike, step: int | None = None) -> Agent:
-    """The agent of the newest checkpoint in `workdir`, or of the checkpoint or snapshot `step`."""
-    return Agent(Soloist(workdir, step=step))
+    """Loads a run's agent.
+
+    Args:
+      workdir: The run's folder or `gs://` URL.
+      step: The checkpoint or snapshot to load, rather than the newest checkpoint.
+    """
+    return Agent(open_session(None, workdir), step)
 
 
-class _Moment(Episode):
+class _SingleView(Episode):
     """Shows one view and notes the action that it gets, since a player acts on an episode."""
 
     def __init__(self, view: View) -> None:

@@ -22,3 +22,15 @@ def is_url(location: str) -> bool:
     if "://" in location and not location.startswith("gs://"):
         raise UserError(f"'{location}' is neither a plain path nor a gs:// URL.")
     return "://" in location
+
+
+def absolute_folder(location: str) -> str:
+    """The absolute path of a folder that exists. Anything else, such as a hub id, is unchanged."""
+    folder = local(location)
+    return str(folder.resolve()) if location and folder.is_dir() else location
+
+
+def absolute_import_path(name: str) -> str:
+    """`file.py:Name` with the file's absolute path. Any other name is unchanged."""
+    file, _, attribute = name.rpartition(":")
+    return f"{local(file).resolve()}:{attribute}" if file.endswith(".py") else name

@@ -8,6 +8,9 @@ import pytest
 import mage_jax
 from mage_jax.games.kuhn import Kuhn
 from mage_jax.games.loading import load_opponent
+from mage_jax.sampling.scheduler import Scheduler
+from mage_jax.tokens.chat import Codec
+from mage_jax.workdir.layout import Workdir
 from tests import commands
 
 PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text()
@@ -68,13 +71,9 @@ def test_a_loaded_agent_earns_exactly_what_evaluation_found(workdir, step):
 
 
 def test_the_agent_is_prompted_with_its_memory_as_in_training(workdir, monkeypatch):
-    from mage_jax.rollout.chat import Codec
-    from mage_jax.runs.workdir import Workdir
-    from mage_jax.sampling.sampler import Sampler
-
-    agent, asked, complete = mage_jax.load_agent(workdir), [], Sampler.complete
+    agent, asked, complete = mage_jax.load_agent(workdir), [], Scheduler.complete
     monkeypatch.setattr(
-        Sampler, "complete", lambda s, each: asked.extend(each) or complete(s, each)
+        Scheduler, "complete", lambda s, each: asked.extend(each) or complete(s, each)
     )
     episode = agent.game.start(0, held_out=True)
     opening = episode.view(0)
@@ -82,7 +81,7 @@ def test_the_agent_is_prompted_with_its_memory_as_in_training(workdir, monkeypat
     episode.play("pass")
     memory = agent.remember(episode.view(0))
     assert agent.act(opening, memory) in opening.actions
-    prompt = Codec(Workdir(workdir).read_blueprint().chat).decode(asked[-1].prompt)
+    prompt = Codec(Workdir(workdir).read_spec().chat).decode(asked[-1].prompt)
     assert f"You win 1.\nYour note: {memory[0].note}\nEpisode 2:\n{opening.events[0]}" in prompt
 
 

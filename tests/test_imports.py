@@ -1,5 +1,7 @@
 import ast
+import collections
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,22 @@ import mage_jax
 
 PACKAGE = Path(mage_jax.__file__).parent
 HEAVY = {"jax", "jaxlib", "flax", "optax", "orbax", "chex", "torch", "transformers"}
+
+# A package imports only from lower floors. docs/architecture.md shows the same.
+FLOORS = (
+    {"errors"},
+    {"paths", "seeds", "forest"},
+    {"config", "tokens"},
+    {"games", "models"},
+    {"rollout", "sampling"},
+    {"population", "credit"},
+    {"learning", "evaluation"},
+    {"devices", "workdir", "tracking"},
+    {"session"},
+    {"training", "agent", "evaluating", "league", "export", "planning", "report"},
+    {"cli"},
+    {"__main__"},
+)
 
 
 def name_of(path):
@@ -38,7 +56,53 @@ def imports():
 
 def test_there_is_no_import_cycle(imports):
     order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("mage_jax.settings") < order.index("mage_jax.training")
+    assert order.index("mage_jax.config.settings") < order.index("mage_jax.training")
+
+
+def test_a_package_imports_only_from_lower_floors(imports):
+    floor = {package: number for number, packages in enumerate(FLOORS) for package in packages}
+    edges = {
+        (module.split(".")[1], name.split(".")[1])
+        for module, names in imports.items()
+        for name in names
+        if name.startswith("mage_jax.")
+    }
+    assert ("session", "workdir") in edges
+    assert {(a, b) for a, b in edges if a != b and floor[a] <= floor[b]} == set()
+
+
+def test_no_folder_has_more_than_15_modules():
+    sizes = collections.Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert max(sizes.values()) <= 15, sizes
+
+
+def test_one_file_knows_how_contestants_are_spelt():
+    prefix = re.compile(r"""["'](snapshot|run|model):["'{]|\("(snapshot|run|model)", ":",""")
+    knowing = {path.name for path in PACKAGE.rglob("*.py") if prefix.search(path.read_text())}
+    assert knowing == {"contestants.py"}
+
+
+IMPORT_EVERYTHING = """
+import copy, importlib, logging, os, sys
+import fsspec.config, jax, orbax.checkpoint, transformers
+
+def state():
+    absl = logging.getLogger("absl").level
+    return dict(os.environ), dict(jax.config.values), copy.deepcopy(fsspec.config.conf), absl
+
+before = state()
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+assert state() == before
+sys.modules["mage_jax.devices.startup"].start_up()
+assert state() != before
+"""
+
+
+def test_importing_changes_no_global_state_and_starting_up_does(imports):
+    needs_extra = ("mage_jax.games.alfworld", "mage_jax.games.webshop", "mage_jax.__main__")
+    modules = [name for name in imports if not name.startswith(needs_extra)]
+    subprocess.run([sys.executable, "-c", IMPORT_EVERYTHING, *modules], check=True)
 
 
 @pytest.mark.parametrize("folder", ["games", "rollout"])

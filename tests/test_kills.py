@@ -29,7 +29,7 @@ COMMAND = ("train", "--config=kuhn_league", *(f"--config.{flag}" for flag in FLA
 
 
 def kill_at_random(workdir, rng):
-    """One moment in five is before the first step, and one victim in four is the game host."""
+    """One moment in five is before the first step, and one victim in four is the game worker."""
     with Process(*COMMAND, f"--workdir={workdir}") as process:
         learner = psutil.Process(process.popen.pid)
         process.wait_until(learner.children)
@@ -44,7 +44,7 @@ def kill_at_random(workdir, rng):
         if rng.random() < 0.25:
             game_host.kill()
             result = process.result()
-            assert result.status == 1 and "The game host died" in result.stderr
+            assert result.status == 1 and "The game worker died" in result.stderr
         else:
             learner.kill()
             assert process.result().status == -9

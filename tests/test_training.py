@@ -14,10 +14,9 @@ import psutil
 import pytest
 
 from mage_jax import training
-from mage_jax.evaluation import agent
 from mage_jax.learning.learner import Learner
-from mage_jax.runs.checkpoints import Store
-from mage_jax.sampling.sampler import Sampler
+from mage_jax.sampling.scheduler import Scheduler
+from mage_jax.workdir.checkpoints import CheckpointStore
 from tests.commands import (
     SMALL,
     Process,
@@ -32,7 +31,7 @@ from tests.commands import (
     untimed_metrics,
     wait_until,
 )
-from tests.runs.bucket import as_bucket
+from tests.workdir.bucket import as_bucket
 
 EVALUATING = "eval.every=2"
 
@@ -49,19 +48,21 @@ def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "copy")
 
 
-def test_a_short_run_learns_to_win_chips(tmp_path):
-    """Single hands, where 0.125 is the best possible. Seeds 0 to 7 end from 0.108 to 0.125."""
+def test_a_short_run_learns_to_adapt(tmp_path):
+    """0.125 is the best possible without memory, so the control cannot pass it without a leak."""
     train(
         tmp_path,
-        *("steps=120", "rollout.episodes=1", "rollout.memory=history"),
-        *("rollout.groups=32", "rollout.group_size=8"),
+        *("steps=200", "rollout.memory=history", "rollout.groups=64", "rollout.group_size=8"),
+        *("model.tiny.layers=2", "loss.kl_weight=0", "credit.per_episode_baselines=true"),
         *("optimizer.learning_rate=2e-3", "optimizer.final_rate_share=0.1"),
-        *("loss.entropy_weight=2", "loss.final_entropy_share=0.2", "optimizer.decay_steps=120"),
+        *("loss.entropy_weight=1.5", "loss.final_entropy_share=0.3", "optimizer.decay_steps=200"),
         *("checkpoint.every=1000", "transcripts.every=0"),
+        *("eval.tasks=2048", "eval.memory_control=true"),
     ).succeeded()
-    assert statistics.fmean(row["score/episode_1"] for row in untimed_metrics(tmp_path)[:5]) < 0
-    final = read_lines(tmp_path / "evaluations.jsonl")[-1]["rows"][0]
-    assert (final["opponent"], final["stderr"]) == ("all", 0) and final["score"] > 0.08
+    assert statistics.fmean(row["score/episode_2"] for row in untimed_metrics(tmp_path)[:3]) < 0
+    last = read_lines(tmp_path / "evaluations.jsonl")[-1]["rows"][1]
+    assert (last["opponent"], last["episode"], last["stderr"]) == ("all", 2, 0)
+    assert last["control"] <= 0.125 + 1e-9 and last["score"] > 0.14
 
 
 @pytest.mark.slow
@@ -76,7 +77,7 @@ def test_notes_carry_information_and_nothing_else_does(tmp_path):
     assert last["score"] >= 0.16 and last["control"] <= 0.125
 
 
-def test_evaluating_and_more_game_hosts_do_not_change_training(unbroken, tmp_path):
+def test_evaluating_and_more_game_workers_do_not_change_training(unbroken, tmp_path):
     train(tmp_path, "game.processes=2").succeeded()
     assert [row["step"] for row in read_lines(unbroken / "evaluations.jsonl")] == [0, 2, 4]
     assert untimed_metrics(tmp_path) == untimed_metrics(unbroken)
@@ -102,7 +103,7 @@ def test_a_changed_config_is_stored_only_once_a_step_has_used_it(copy):
 
     change = "credit.objective=cumulative"
     assert "stays as it is" in train(copy, change).succeeded().stderr
-    with before_call(Sampler, "round", 1, lambda: signal.raise_signal(signal.SIGINT)):
+    with before_call(Scheduler, "round", 1, lambda: signal.raise_signal(signal.SIGINT)):
         assert train(copy, change, "steps=5").status == 130
     assert stored() == "differential"
     train(copy, change, "steps=5").succeeded()
@@ -135,8 +136,8 @@ def test_a_run_killed_while_it_replaces_its_only_checkpoint_resumes_bit_for_bit(
         process.wait_until(
             lambda: checkpoint_steps(killed) and any(killed.glob("checkpoints/*tmp*"))
         )
-        (game_host,) = psutil.Process(process.popen.pid).children()
-    wait_until(lambda: not is_running(game_host.pid), seconds=30)
+        (game_worker,) = psutil.Process(process.popen.pid).children()
+    wait_until(lambda: not is_running(game_worker.pid), seconds=30)
 
     saved, steps = checkpoint_steps(killed)[-1], len(untimed_metrics(killed)) + 1
     resumed = run(*command, f"--workdir={killed}", f"--config.steps={steps}").succeeded()
@@ -164,11 +165,13 @@ def before_call(owner, name, count, action):
 @pytest.mark.parametrize(
     ("where", "number", "saved", "evaluated"),
     [
-        pytest.param((Sampler, "round", 1), signal.SIGTERM, [], [], id="first compilation"),
+        pytest.param((Scheduler, "round", 1), signal.SIGTERM, [], [], id="first compilation"),
         pytest.param((Learner, "learn", 1), signal.SIGINT, [1], [0], id="update"),
         pytest.param((training, "training_matchups", 3), signal.SIGTERM, [2], [0, 2], id="rollout"),
-        pytest.param((Store, "save", 1), signal.SIGTERM, [2], [0], id="save"),
-        pytest.param((agent, "score", 3), signal.SIGTERM, [2, 4], [0, 2], id="last evaluation"),
+        pytest.param((CheckpointStore, "save", 1), signal.SIGTERM, [2], [0], id="save"),
+        pytest.param(
+            (training, "score_agent", 3), signal.SIGTERM, [2, 4], [0, 2], id="last evaluation"
+        ),
     ],
 )
 def test_a_signal_stops_the_run_with_a_checkpoint_and_the_resume_makes_up_what_it_owed(
@@ -296,5 +299,5 @@ def test_memory_and_open_files_stay_flat_over_500_steps(tmp_path):
 
     with Process("train", SMALL, f"--workdir={tmp_path}", *overrides) as process:
         early, late = usage_during(range(180, 200)), usage_during(range(480, 500))
-    assert len(early) == 2  # The learner and its game host.
+    assert len(early) == 2  # The learner and its game worker.
     assert np.all(late - early <= [15e6, 0]), late - early

@@ -6,16 +6,17 @@ import dataclasses
 import jax
 import numpy as np
 
+from mage_jax.config.settings import Settings
+from mage_jax.devices.placement import place
 from mage_jax.models import sharding, weights
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
-from mage_jax.rollout.records import Request, Response, Turn
-from mage_jax.runs.placement import place
-from mage_jax.sampling.drawing import Drawing
-from mage_jax.sampling.geometry import Geometry
-from mage_jax.sampling.programs import Engine
+from mage_jax.rollout.records import Turn
+from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling.programs import SamplerSpec
 from mage_jax.sampling.sampler import Sampler
-from mage_jax.settings import Settings
+from mage_jax.sampling.shapes import SamplerShapes
+from mage_jax.tokens.requests import Request, Response
 
 ARCHITECTURE = Architecture(
     family="qwen3",
@@ -42,19 +43,21 @@ def decoder(architecture=ARCHITECTURE, **fields):
     return Decoder(architecture, **{"mesh": mesh(), "lora_alpha": LORA_ALPHA} | fields)
 
 
-def engine(model=None, **changes):
+def sampler_spec(model=None, **changes):
     """Buckets so coarse that most tests share one program for prefill and one for decoding."""
     sizes = {"page_size": 1, "pages": 512, "rows": 8, "sequence_tokens": 256, "round_tokens": 4}
     buckets = {"prefill_rows": 4, "row_tokens": 16, "least_rows": 8, "least_tokens": 64}
     model = model or decoder()
     layout = {"piecewise": model.mesh.size == 1 and "paged_kernel" not in changes}
-    return Engine(model, Geometry(**sizes | buckets | layout | changes), "auto", STOP_TOKENS)
+    return SamplerSpec(
+        model, SamplerShapes(**sizes | buckets | layout | changes), "auto", STOP_TOKENS
+    )
 
 
 def sample(programs, arrays, requests, temperature=1.0):
     sampler = Sampler(programs, WRITABLE)
-    with sampler.serving({"agent": arrays}, Drawing(temperature)):
-        return sampler.complete(requests)
+    scheduler = sampler.serving({"agent": arrays}, SamplingOptions(temperature))
+    return scheduler.complete(requests)
 
 
 @contextlib.contextmanager

@@ -9,15 +9,19 @@ from typing import Any
 import rich
 from ml_collections import ConfigDict
 
+from mage_jax.config.checking import default_config, freeze, to_config
+from mage_jax.config.overrides import override
+from mage_jax.config.presets import get_config
 from mage_jax.errors import UserError
-from mage_jax.runs import config as configs
 
 
 def run_train(flags: Namespace) -> None:
     config = _config(flags)
-    from mage_jax.runs import hosts
+    from mage_jax.devices import hosts
+    from mage_jax.devices.startup import start_up
     from mage_jax.training import train
 
+    start_up()
     where = (flags.coordinator, flags.hosts, flags.host_id)
     if any(each is not None for each in where):
         if None in where or flags.tpu_pod or not 0 <= flags.host_id < flags.hosts:
@@ -36,26 +40,28 @@ def run_train(flags: Namespace) -> None:
 
 def run_eval(flags: Namespace) -> None:
     config = _config(flags)
-    from mage_jax.evaluation.agent import evaluate
+    from mage_jax.evaluating import evaluate
 
     _print(evaluate(flags.workdir, config=config, step=flags.step, policy=flags.policy), flags)
 
 
 def run_league(flags: Namespace) -> None:
     config = _config(flags)
-    from mage_jax.evaluation.league import play_league
-    from mage_jax.runs import storage
-    from mage_jax.runs.workdir import Workdir
+    from mage_jax.league import play_league
+    from mage_jax.workdir import storage
+    from mage_jax.workdir.layout import Workdir
 
     league = play_league(flags.workdir, config, flags.tasks)
     _print(league, flags)
     with contextlib.suppress(OSError):  # It is kept for the report, but the run may be read-only.
-        storage.write(Workdir(flags.workdir).root / "league.json", json.dumps(league.to_json()))
+        storage.write(Workdir(flags.workdir).league, json.dumps(league.to_json()))
 
 
 def run_report(flags: Namespace) -> None:
+    from mage_jax.devices.startup import start_up
     from mage_jax.report.page import write_report
 
+    start_up()
     print(write_report(flags.workdirs, flags.to))
 
 
@@ -67,33 +73,35 @@ def run_play(flags: Namespace) -> None:
 
 
 def run_export(flags: Namespace) -> None:
-    from mage_jax.runs.export import export
+    from mage_jax.export import export
 
     print(export(flags.workdir, flags.to, flags.step, flags.adapter))
 
 
 def run_plan(flags: Namespace) -> None:
-    settings = configs.freeze(_config(flags))
-    from mage_jax.planning.slices import plan_for_slice
+    config = _config(flags)
+    from mage_jax.planning import plan
 
-    _print(plan_for_slice(settings, flags.topology), flags)
+    _print(plan(config, flags.topology), flags)
 
 
 def _config(flags: Namespace) -> ConfigDict:
     """The named config, or else the run's own, with the overrides applied and checked."""
     if getattr(flags, "config", None) is not None:
-        config = configs.get_config(flags.config)
+        config = get_config(flags.config)
     else:
-        configs.override(configs.default_config(), flags.overrides)  # A typo need not wait for JAX.
-        from mage_jax.runs.workdir import Workdir
+        override(default_config(), flags.overrides)  # A typo need not wait for JAX.
+        from mage_jax.devices.startup import start_up
+        from mage_jax.workdir.layout import Workdir
 
+        start_up()
         workdir = Workdir(flags.workdir)
         if flags.command == "train" and not workdir.holds_run():
-            config = configs.get_config("kuhn_tiny")
+            config = get_config("kuhn_tiny")
         else:
-            config = configs.to_config(workdir.read_settings())
-    config = configs.override(config, flags.overrides)
-    configs.freeze(config)
+            config = to_config(workdir.read_settings())
+    config = override(config, flags.overrides)
+    freeze(config)
     return config
 
 

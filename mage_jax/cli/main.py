@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mage_jax.cli import arguments
+from mage_jax.devices.allocator import keep_freed_memory
 from mage_jax.errors import RunError, Stopped, UserError
-from mage_jax.runs.allocator import keep_freed_memory
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory. Turn on learner.remat, or lower sampler.rows,"

@@ -13,15 +13,14 @@ from mage_jax import seeds
 from mage_jax.errors import UserError
 from mage_jax.games.protocol import Episode, Opponent, Outcome
 from mage_jax.population.matchmaking import episode_starts
-from mage_jax.population.pool import SNAPSHOTS, contestant
-from mage_jax.rollout.meta_episode import Player, Table
+from mage_jax.rollout.contestants import NOBODY, PERSON, SNAPSHOTS, Contestant, parse_contestant
+from mage_jax.rollout.meta_episode import MetaEpisodeRunner, Player
 from mage_jax.rollout.parsing import spell_as_listed
 from mage_jax.rollout.players import Playing, ScriptedPlayer
-from mage_jax.rollout.records import NOBODY, Contestant, Matchup, Memory, Turn
-from mage_jax.runs.experiment import Experiment
-from mage_jax.runs.soloist import Soloist
+from mage_jax.rollout.records import Matchup, Memory, Turn
+from mage_jax.session.local_runner import LocalRunner
+from mage_jax.session.opening import Session, open_session
 
-_PERSON = Contestant("you", scripted=True)
 _QUIT = "quit"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -34,51 +33,51 @@ def play(
     seat: int,
     seed: int | None,
 ) -> None:
-    """`seat` is that of the person or of `opponent`; the agent takes the other."""
+    """Plays one meta-episode. `seat` is the person's or `opponent`'s; the agent has the other."""
     if episodes is not None and not 1 <= episodes <= 100:
         raise UserError("--episodes must be from 1 to 100.")
-    named = [] if opponent is None else [contestant(opponent)]
+    named = [] if opponent is None else [parse_contestant(opponent)]
     if SNAPSHOTS in named:
         raise UserError("--opponent takes a single 'snapshot:STEP'.")
-    soloist = Soloist(workdir, config, opponents=named)
-    experiment = soloist.experiment
-    rollout, alone = experiment.settings.rollout, experiment.game.seats == 1
+    session = open_session(config, workdir)
+    local = LocalRunner(session, opponents=named)
+    rollout, alone = session.settings.rollout, session.game.seats == 1
     if alone and (named or seat):
-        raise UserError(f"'{experiment.settings.game.name}' has one seat: no --opponent or --seat.")
-    other = NOBODY if alone else named[0] if named else _PERSON
+        raise UserError(f"'{session.settings.game.name}' has one seat: no --opponent or --seat.")
+    other = NOBODY if alone else named[0] if named else PERSON
     seed = random.randrange(10**6) if seed is None else seed
     starts = episode_starts(seeds.derive("play", seed), episodes or rollout.episodes, rollout)
     matchup = Matchup(0, other, 0 if alone else 1 - seat, starts, seed, seeds.derive(seed), True)
 
-    table = _NarratedTable(experiment, matchup)
-    table.say(experiment.game.rules.strip())
-    if other == _PERSON:
-        table.say(f"Type an action, or '{_QUIT}'.", "dim")
+    runner = _NarratedRunner(session, matchup)
+    runner.say(session.game.rules.strip())
+    if other == PERSON:
+        runner.say(f"Type an action, or '{_QUIT}'.", "dim")
     else:
-        table.say("You see what the agent sees, so 'you' below is the agent.", "dim")
+        runner.say("You see what the agent sees, so 'you' below is the agent.", "dim")
     try:
-        with contextlib.closing(table.play(matchup)) as playing, contextlib.suppress(EOFError):
-            soloist.finish(playing, table.catch_up)
+        with contextlib.closing(runner.play(matchup)) as playing, contextlib.suppress(EOFError):
+            local.finish(playing, runner.catch_up)
     finally:
-        table.sum_up()
-        table.say(f"--seed={seed} deals the same again.", "dim")
+        runner.sum_up()
+        runner.say(f"--seed={seed} deals the same again.", "dim")
 
 
-class _NarratedTable(Table):
+class _NarratedRunner(MetaEpisodeRunner):
     """Tells what one seat sees: the person's if there is one, and otherwise the agent's.
 
     A person is shown what the agent wrote for and during an episode only once that episode is
     over, since it would give away the agent's plan and its cards.
     """
 
-    def __init__(self, experiment: Experiment, matchup: Matchup) -> None:
-        self._watching = matchup.opponent != _PERSON
-        rollout = experiment.settings.rollout
+    def __init__(self, session: Session, matchup: Matchup) -> None:
+        self._watching = matchup.opponent != PERSON
+        rollout = session.settings.rollout
         if not self._watching:  # Losing an episode should not end a person's game.
             rollout = dataclasses.replace(rollout, stop_on_success=False)
-        super().__init__(experiment.game, rollout, experiment.codec)
+        super().__init__(session.game, rollout, session.codec)
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-        self._experiment = experiment
+        self._session = session
         self._matchup = matchup
         self._viewer = matchup.seat if self._watching else 1 - matchup.seat
         self._scores: list[float] = []
@@ -113,7 +112,7 @@ class _NarratedTable(Table):
     def fill_seat(
         self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory
     ) -> Player:
-        if contestant == _PERSON:
+        if contestant == PERSON:
             return ScriptedPlayer(_Person(self.catch_up, self.say), seed, 0)
         return super().fill_seat(contestant, matchup, seed, memory)
 
@@ -137,13 +136,11 @@ class _NarratedTable(Table):
     def _tell_turns(self) -> None:
         for turn in self._turns[self._turns_told :]:
             # Set in, so that the agent's lines cannot be taken for the game's.
-            text = (
-                self._experiment.codec.decode(turn.response.tokens).strip().replace("\n", "\n  | ")
-            )
+            text = self._session.codec.decode(turn.response.tokens).strip().replace("\n", "\n  | ")
             if turn.kind == "reflect":
                 self.say(f"The agent's reflection before this episode: {text}", "magenta")
             elif (
-                not self._experiment.settings.rollout.constrained
+                not self._session.settings.rollout.constrained
             ):  # A bare action is among the events already.
                 label = (
                     "The agent wrote, with no legal action" if turn.invalid else "The agent wrote"

@@ -1,1 +1,1 @@
-"""Scores by episode and opponent, yardsticks, the league table and the report."""
+"""Trials, scores and their statistics."""

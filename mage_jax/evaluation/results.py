@@ -9,11 +9,11 @@ from rich.table import Table
 
 from mage_jax.games.protocol import Yardsticks
 
-POOL = "all"  # The opponent's name in rows for the whole weighted training pool.
+WHOLE_POOL = "all"  # The opponent's name in rows for the whole weighted training pool.
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class ScoreRow:
     """One episode against one opponent. A value is None where nothing was played to measure it.
 
     Attributes:
@@ -45,8 +45,8 @@ class Row:
 class Evaluation:
     """`rows` pool the seats; `seat_rows` repeat them for each seat of a two-seat game."""
 
-    rows: tuple[Row, ...]
-    seat_rows: tuple[Row, ...]
+    rows: tuple[ScoreRow, ...]
+    seat_rows: tuple[ScoreRow, ...]
     yardsticks: Yardsticks | None
 
     def to_json(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Evaluation:
         table.caption = "± is one standard error; a score without it is exact."
         for episode in episodes:
             table.add_column(f"episode {episode}", justify="right")
-        pool = [row for row in self.rows if row.opponent == POOL]
+        pool = [row for row in self.rows if row.opponent == WHOLE_POOL]
         table.add_row("agent", *(_figure(row.score, row.stderr) for row in pool), style="bold")
         if any(row.control is not None for row in pool):
             table.add_row("with unrelated memory", *(_figure(row.control) for row in pool))
@@ -76,7 +76,7 @@ class Evaluation:
             table.add_row("success %", *(_percent(row.success) for row in pool))
         table.add_row("pass@k %", *(_percent(row.pass_at_k) for row in pool))
         table.add_section()
-        for name in dict.fromkeys(row.opponent for row in self.rows if row.opponent != POOL):
+        for name in dict.fromkeys(row.opponent for row in self.rows if row.opponent != WHOLE_POOL):
             rows = (row for row in self.rows if row.opponent == name)
             table.add_row(f"against {escape(name)}", *(_figure(r.score, r.stderr) for r in rows))
         return table

@@ -4,14 +4,15 @@ import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from mage_jax.evaluation.results import POOL, Evaluation, Row
+from mage_jax.config.settings import Settings
+from mage_jax.evaluation.results import WHOLE_POOL, Evaluation, ScoreRow
 from mage_jax.evaluation.statistics import Sample, mean, standard_error
 from mage_jax.evaluation.trials import Play, Trial, control_trials, make_trials
 from mage_jax.games.loading import load_opponent
 from mage_jax.games.protocol import Game, Outcome
 from mage_jax.population.pool import Pool
-from mage_jax.rollout.records import NOBODY, Contestant, MetaEpisode
-from mage_jax.settings import Settings
+from mage_jax.rollout.contestants import NOBODY, Contestant, Model
+from mage_jax.rollout.records import MetaEpisode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +36,14 @@ def score(
     pool: Pool,
     held_out: Sequence[Contestant],
 ) -> Evaluation:
+    """Scores `agent` against the weighted `pool` and each of `held_out`, with its memory control.
+
+    Args:
+      play: Plays matchups, with the weights of all these contestants loaded.
+    """
+
     def deterministic(player: Contestant) -> bool:
-        if not player.scripted:
+        if isinstance(player, Model):
             return settings.eval.temperature == 0
         return player == NOBODY or load_opponent(game, player.name).deterministic
 
@@ -51,27 +58,35 @@ def score(
     played = play([trial.matchup for trial in trials])
     rollout, episodes = settings.rollout, len(trials[0].matchup.starts)
     controls = []
-    remembers = not agent.scripted and rollout.memory != "none" and not rollout.stop_on_success
+    remembers = (
+        isinstance(agent, Model) and rollout.memory != "none" and not rollout.stop_on_success
+    )
     if settings.eval.memory_control and remembers and game.held_out_tasks != 1:
         controls = control_trials(trials, played, pool, game, settings.eval.tasks)
     own = _by_opponent(trials, played, played)
     borrowed = _by_opponent(controls, play([trial.matchup for trial in controls]), played)
 
-    def rows_for(seat: int | None) -> tuple[Row, ...]:
-        mixes = {POOL: pool} | {each.name: {each: 1.0} for each in opponents if each != NOBODY}
+    def rows_for(seat: int | None) -> tuple[ScoreRow, ...]:
+        mixes = {WHOLE_POOL: pool} | {
+            each.name: {each: 1.0} for each in opponents if each != NOBODY
+        }
         rows = []
         for name, mix in mixes.items():
             results = _select(own, mix, seat)
-            control = _select(borrowed, mix, seat) if all(each.scripted for each in mix) else []
+            control = _select(borrowed, mix, seat) if _no_model_in(mix) else []
             rows += [_row(name, n, seat, results, control, game) for n in range(1, episodes + 1)]
         return tuple(rows)
 
     yardsticks = None
-    if not rollout.stop_on_success and all(each.scripted for each in pool):
+    if not rollout.stop_on_success and _no_model_in(pool):
         scripts = [(load_opponent(game, e.name), w) for e, w in pool.items() if e != NOBODY]
         yardsticks = game.yardsticks(scripts, episodes, rollout.redeal)
     seat_rows = rows_for(0) + rows_for(1) if game.seats == 2 else ()
     return Evaluation(rows_for(None), seat_rows, yardsticks)
+
+
+def _no_model_in(pool: Pool) -> bool:
+    return not any(isinstance(each, Model) for each in pool)
 
 
 def _by_opponent(
@@ -100,7 +115,7 @@ def _row(
     results: Sequence[_Result],
     controls: Sequence[_Result],
     game: Game,
-) -> Row:
+) -> ScoreRow:
     def measure(value: Callable[[Outcome], float]) -> list[Sample]:
         reached = (result for result in results if len(result.outcomes) >= episode)
         return [result.sample(value(result.outcomes[episode - 1])) for result in reached]
@@ -113,7 +128,7 @@ def _row(
         each.sample(each.paired[episode - 1].score - each.outcomes[0].score if each.paired else 0)
         for each in controls
     ]
-    return Row(
+    return ScoreRow(
         opponent=opponent,
         episode=episode,
         seat=seat,

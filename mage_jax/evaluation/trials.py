@@ -7,11 +7,12 @@ import random
 from collections.abc import Callable, Sequence
 
 from mage_jax import seeds
+from mage_jax.config.settings import Settings
 from mage_jax.games.protocol import Game
 from mage_jax.population.matchmaking import episode_starts
 from mage_jax.population.pool import Pool
-from mage_jax.rollout.records import Contestant, Matchup, Memory, MetaEpisode
-from mage_jax.settings import Settings
+from mage_jax.rollout.contestants import Contestant, Model
+from mage_jax.rollout.records import Matchup, Memory, MetaEpisode
 
 Play = Callable[[Sequence[Matchup]], list[MetaEpisode]]
 
@@ -89,7 +90,9 @@ def control_trials(
     crossable &= len(memories) * deals <= most * game.seats
 
     controls = []
-    scripted = {i: trial for i, trial in enumerate(trials) if trial.matchup.opponent.scripted}
+    scripted = {
+        i: trial for i, trial in enumerate(trials) if not isinstance(trial.matchup.opponent, Model)
+    }
     examples = {t.matchup.opponent: t.matchup for t in scripted.values() if t.exact and crossable}
     for example, (seat, memory), deal in itertools.product(
         examples.values(), memories, range(deals)

@@ -3,9 +3,9 @@
 import pyspiel
 
 from mage_jax.errors import unknown
+from mage_jax.games.openspiel.boards import BoardGame
+from mage_jax.games.openspiel.opponents import FixedOrder, TreeSearch
 from mage_jax.games.protocol import Opponent
-from mage_jax.games.spiel_boards import BoardGame
-from mage_jax.games.spiel_opponents import FixedOrder, TreeSearch
 
 _COLUMNS = "1234567"
 

@@ -6,10 +6,10 @@ import random
 import pyspiel
 
 from mage_jax.errors import UserError, unknown
-from mage_jax.games import spiel_solvers
+from mage_jax.games.openspiel import solvers
+from mage_jax.games.openspiel.base import SpielGame
+from mage_jax.games.openspiel.opponents import SpielOpponent
 from mage_jax.games.protocol import Opponent, View
-from mage_jax.games.spiel_base import SpielGame
-from mage_jax.games.spiel_opponents import SpielOpponent
 
 # Suits decide nothing. Without them, OpenSpiel's information states are exactly our views.
 _SPIEL = "leduc_poker(suit_isomorphism=True)"
@@ -60,8 +60,8 @@ class Leduc(SpielGame):
         known = [*_SCRIPTS, "equilibrium", "random", "thresholds:3/2/4/3/0.1"]
         raise unknown("Leduc poker opponent", name, known)
 
-    def exploitability(self, policy: spiel_solvers.Policy) -> float | None:
-        return spiel_solvers.exploitability(self, policy)
+    def exploitability(self, policy: solvers.Policy) -> float | None:
+        return solvers.exploitability(self, policy)
 
 
 def _events(state: pyspiel.State, seat: int) -> tuple[str, ...]:
@@ -145,4 +145,4 @@ class Equilibrium(SpielOpponent):
 def equilibrium_policy() -> dict[str, dict[int, float]]:
     """Takes about a second, and can be exploited for under 0.003 chips."""
     solver = pyspiel.CFRPlusSolver(pyspiel.load_game(_SPIEL))
-    return spiel_solvers.average_policy(solver, iterations=300)
+    return solvers.average_policy(solver, iterations=300)

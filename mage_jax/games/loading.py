@@ -18,7 +18,7 @@ BUILT_IN = {
     "tictactoe": "mage_jax.games.tictactoe:TicTacToe",
     "leduc": "mage_jax.games.leduc:Leduc",
     "connect_four": "mage_jax.games.connect_four:ConnectFour",
-    "open_spiel": "mage_jax.games.spiel:AnySpielGame",
+    "open_spiel": "mage_jax.games.openspiel.any_game:AnySpielGame",
     "sokoban": "mage_jax.games.sokoban.game:Sokoban",
     "minesweeper": "mage_jax.games.minesweeper:MineSweeper",
     "alfworld": "mage_jax.games.alfworld.game:AlfWorld",

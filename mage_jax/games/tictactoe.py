@@ -5,9 +5,9 @@ import random
 import pyspiel
 
 from mage_jax.errors import unknown
+from mage_jax.games.openspiel.boards import BoardGame
+from mage_jax.games.openspiel.opponents import FixedOrder, SpielOpponent, TreeSearch
 from mage_jax.games.protocol import Opponent
-from mage_jax.games.spiel_boards import BoardGame
-from mage_jax.games.spiel_opponents import FixedOrder, SpielOpponent, TreeSearch
 
 PAPER_POOL = (
     "mcts:100=0.5",

@@ -1,1 +1,1 @@
-"""Returns, advantages, packing, the loss and the sharded update."""
+"""Packing, the losses and the update."""

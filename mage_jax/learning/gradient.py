@@ -11,17 +11,17 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
+from mage_jax.config.settings import LossSettings
 from mage_jax.learning import loss
 from mage_jax.learning.batch import Batch, Targets
 from mage_jax.models import attention, logits, sharding, weights
 from mage_jax.models.decoder import Decoder, Variables
-from mage_jax.settings import LossSettings
 
 Sums = dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Objective:
+class LearnerSpec:
     """What the update is compiled for. `attention` is the config field `model.attention`."""
 
     decoder: Decoder
@@ -64,19 +64,28 @@ class _Output:
 
 
 def gradient(
-    objective: Objective, trained: Any, constants: Constants, batch: Batch, entropy_weight: Any
+    spec: LearnerSpec, trained: Any, constants: Constants, batch: Batch, entropy_weight: Any
 ) -> tuple[Any, Sums]:
-    """The gradient of the mean loss over all sampled tokens, and the means of its parts."""
+    """The gradient of the mean loss over all sampled tokens, and the means of its parts.
+
+    Args:
+      trained: The weights to differentiate by: the adapter under LoRA, else all of them.
+      constants: The starting model and the writable tokens.
+      batch: One packed mini-batch.
+      entropy_weight: The weight of the entropy bonus at this step.
+    """
 
     def add_microbatch(index: jax.Array, carry: tuple[Any, Sums]) -> tuple[Any, Sums]:
         total, sums = carry
         rows = _microbatch(batch, index)
-        more, sums = _microbatch_gradient(objective, trained, constants, rows, entropy_weight, sums)
+        more, sums = _microbatch_gradient(spec, trained, constants, rows, entropy_weight, sums)
         return jax.lax.with_sharding_constraint(jax.tree.map(jnp.add, total, more), where), sums
 
-    where = weights.shardings(weights.layout(objective.decoder, objective.collection))
+    where = weights.shardings(weights.layout(spec.decoder, spec.collection))
     names = ["loss", "entropy", "clip_fraction", "approx_kl", "logprob_gap_mean", "logprob_gap"]
-    zeros = dict.fromkeys(names + ["kl"] * bool(objective.loss.kl_weight), jnp.zeros(()))
+    if spec.loss.kl_weight:
+        names.append("kl")
+    zeros = dict.fromkeys(names, jnp.zeros(()))
     start = (jax.tree.map(jnp.zeros_like, trained), zeros)
     total, sums = jax.lax.fori_loop(0, batch.microbatches, add_microbatch, start)
     count = jnp.maximum(sum(targets.weight.sum() for targets in batch.targets), 1)
@@ -85,21 +94,21 @@ def gradient(
     return jax.tree.map(lambda part: part / count, total), means
 
 
-def rescore(objective: Objective, trained: Any, constants: Constants, batch: Batch) -> Batch:
+def rescore(spec: LearnerSpec, trained: Any, constants: Constants, batch: Batch) -> Batch:
     """`batch` with the learner's own log-probabilities as the old ones."""
 
     def score_microbatch(index: jax.Array, scores: list[jax.Array]) -> list[jax.Array]:
         rows = _microbatch(batch, index)
-        output = _forward(objective, objective.variables(trained, constants.starting), rows)
+        output = _forward(spec, spec.variables(trained, constants.starting), rows)
 
         def score_all(targets: Targets, score: jax.Array) -> jax.Array:
             def score_chunk(number: jax.Array, score: jax.Array) -> jax.Array:
-                chunk = _chunk(targets, number, objective.chunk)
-                new, _ = _score(objective, output.at(chunk.node), chunk, constants.writable)
-                start = (index, 0, number * objective.chunk)
+                chunk = _chunk(targets, number, spec.chunk)
+                new, _ = _score(spec, output.at(chunk.node), chunk, constants.writable)
+                start = (index, 0, number * spec.chunk)
                 return jax.lax.dynamic_update_slice(score, new[None], start)
 
-            return jax.lax.fori_loop(0, _used_chunks(targets, objective.chunk), score_chunk, score)
+            return jax.lax.fori_loop(0, _used_chunks(targets, spec.chunk), score_chunk, score)
 
         return list(map(score_all, rows.targets, scores))
 
@@ -111,7 +120,7 @@ def rescore(objective: Objective, trained: Any, constants: Constants, batch: Bat
 
 
 def _microbatch_gradient(
-    objective: Objective,
+    spec: LearnerSpec,
     trained: Any,
     constants: Constants,
     rows: Batch,
@@ -119,16 +128,16 @@ def _microbatch_gradient(
     sums: Sums,
 ) -> tuple[Any, Sums]:
     def forward(trained: Any) -> _Output:
-        return _forward(objective, objective.variables(trained, constants.starting), rows)
+        return _forward(spec, spec.variables(trained, constants.starting), rows)
 
     reference = None
-    if objective.loss.kl_weight:
-        reference = _forward(objective, {"params": constants.starting}, rows)
+    if spec.loss.kl_weight:
+        reference = _forward(spec, {"params": constants.starting}, rows)
     output, pull_back = jax.vjp(forward, trained)
 
     def chunk_loss(ours: _Output, chunk: Targets) -> tuple[jax.Array, Sums]:
         theirs = reference.at(chunk.node) if reference else None
-        terms = _terms(objective, ours, theirs, chunk, constants.writable, entropy_weight)
+        terms = _terms(spec, ours, theirs, chunk, constants.writable, entropy_weight)
         terms = {name: jnp.where(chunk.weight > 0, term, 0) for name, term in terms.items()}
         return terms["loss"].sum(), terms
 
@@ -139,24 +148,24 @@ def _microbatch_gradient(
 
         def add_chunk(number: jax.Array, carry: Any, targets: Targets = targets) -> Any:
             pulls, sums = carry
-            chunk = _chunk(targets, number, objective.chunk)
+            chunk = _chunk(targets, number, spec.chunk)
             pull, terms = jax.grad(chunk_loss, has_aux=True)(output.at(chunk.node), chunk)
             hidden = pulls.hidden.at[each_row, chunk.node].add(pull.hidden.astype(jnp.float32))
             # Under LoRA nothing reads the head's pull, and the compiler drops its computation.
-            head = pulls.head if objective.decoder.lora_rank else pulls.head + pull.head
+            head = pulls.head if spec.decoder.lora_rank else pulls.head + pull.head
             gap = jnp.maximum(sums["logprob_gap"], terms["logprob_gap_mean"].max())
             sums = {name: sums[name] + term.sum() for name, term in terms.items()}
-            pulls = _Output(sharding.by_rows(hidden, objective.decoder.mesh), head)
+            pulls = _Output(sharding.by_rows(hidden, spec.decoder.mesh), head)
             return pulls, sums | {"logprob_gap": gap}
 
-        chunks = _used_chunks(targets, objective.chunk)
+        chunks = _used_chunks(targets, spec.chunk)
         pulls, sums = jax.lax.fori_loop(0, chunks, add_chunk, (pulls, sums))
     (result,) = pull_back(jax.tree.map(lambda pull, part: pull.astype(part.dtype), pulls, output))
     return result, sums
 
 
 def _terms(
-    objective: Objective,
+    spec: LearnerSpec,
     ours: _Output,
     reference: _Output | None,
     chunk: Targets,
@@ -164,8 +173,8 @@ def _terms(
     entropy_weight: jax.Array,
 ) -> Sums:
     """The loss of each target, surrogate − entropy bonus + β·KL, and what is logged about it."""
-    settings = objective.loss
-    logprob, entropy = _score(objective, ours, chunk, writable)
+    settings = spec.loss
+    logprob, entropy = _score(spec, ours, chunk, writable)
     surrogate, clipped = loss.clipped_surrogate(
         logprob - chunk.old_logprob, chunk.advantage, settings.clip, settings.dual_clip
     )
@@ -178,14 +187,14 @@ def _terms(
         "logprob_gap_mean": jnp.abs(logprob - chunk.sampler_logprob),
     }
     if reference:
-        terms["kl"] = loss.k3(logprob, _score(objective, reference, chunk, writable)[0])
+        terms["kl"] = loss.k3(logprob, _score(spec, reference, chunk, writable)[0])
         terms["loss"] += settings.kl_weight * terms["kl"]
     return terms
 
 
-def _forward(objective: Objective, variables: Variables, rows: Batch) -> _Output:
-    decoder = objective.decoder
-    backend = attention.choose_backend(objective.attention, decoder.mesh, causal=True)
+def _forward(spec: LearnerSpec, variables: Variables, rows: Batch) -> _Output:
+    decoder = spec.decoder
+    backend = attention.choose_backend(spec.attention, decoder.mesh, causal=True)
     mask = attention.tree_mask(jnp.arange(rows.ends.shape[1])[None], rows.ends)
 
     def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, *_: Any) -> Any:
@@ -196,15 +205,15 @@ def _forward(objective: Objective, variables: Variables, rows: Batch) -> _Output
 
 
 def _score(
-    objective: Objective, output: _Output, chunk: Targets, writable: jax.Array
+    spec: LearnerSpec, output: _Output, chunk: Targets, writable: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Log-probabilities and entropies, under the restriction and temperature of the sampler."""
-    hidden = sharding.by_rows(output.hidden, objective.decoder.mesh)
+    hidden = sharding.by_rows(output.hidden, spec.decoder.mesh)
     if chunk.allowed is None:
         scores = logits.open_logits(hidden, output.head, writable)
     else:
         scores = logits.choice_logits(hidden, output.head, chunk.allowed)
-    return loss.logprob_and_entropy(scores / objective.temperature, chunk.token)
+    return loss.logprob_and_entropy(scores / spec.temperature, chunk.token)
 
 
 def _microbatch(batch: Batch, index: jax.Array) -> Batch:

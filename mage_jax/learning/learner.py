@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
+from mage_jax.config.settings import OptimizerSettings
 from mage_jax.errors import RunError
 from mage_jax.learning import packing, update
 from mage_jax.learning.batch import Batch
-from mage_jax.learning.gradient import Constants, Objective
-from mage_jax.settings import OptimizerSettings
+from mage_jax.learning.gradient import Constants, LearnerSpec
 
 _MOST_SKIPS_IN_A_ROW = 3
 _PER_TOKEN = ("loss", "entropy", "kl", "approx_kl", "clip_fraction")
@@ -19,7 +19,9 @@ _GAPS = ("logprob_gap", "logprob_gap_mean")
 
 @dataclasses.dataclass
 class Learner:
-    objective: Objective
+    """Holds the training state, and takes optimiser steps on it."""
+
+    spec: LearnerSpec
     optimizer: OptimizerSettings
     rows: packing.RowShape
     state: update.TrainState
@@ -35,16 +37,16 @@ class Learner:
         def prepare(examples: Sequence[packing.Example]) -> Batch:
             batch, count = packing.pack(examples, self.rows)
             counts.append(count)
-            return update.place_batch(batch, self.objective.decoder.mesh)
+            return update.place_batch(batch, self.spec.decoder.mesh)
 
         batches: Iterable[Batch] = map(prepare, minibatches)
-        if self.objective.loss.recompute_logprobs:
-            before = (self.objective, self.state.trained, self.constants)
+        if self.spec.loss.recompute_logprobs:
+            before = (self.spec, self.state.trained, self.constants)
             batches = [update.rescore(*before, batch) for batch in batches]
         results = []
         for batch in batches:
             self.state, result = update.update(
-                self.objective, self.optimizer, self.state, self.constants, batch, rates
+                self.spec, self.optimizer, self.state, self.constants, batch, rates
             )
             results.append(result)
         results = jax.device_get(results)

@@ -14,6 +14,12 @@ def clipped_surrogate(
 
     With r = π / π_old, the loss is max(−A·r, −A·clip(r, 1 − ε, 1 + ε)) (Schulman et al., arXiv
     1707.06347), and no more than −A·c when A < 0 (Ye et al., arXiv 1912.09729).
+
+    Args:
+      log_ratio: log r, for each token.
+      advantage: A, of the same shape.
+      clip: ε.
+      dual_clip: c.
     """
     chex.assert_equal_shape([log_ratio, advantage])
     ratio = jnp.exp(jnp.clip(log_ratio, -_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO))
@@ -25,7 +31,12 @@ def clipped_surrogate(
 
 
 def k3(logprob: jax.Array, other_logprob: jax.Array) -> jax.Array:
-    """q/p − 1 − log(q/p), an estimate of KL(p ‖ q) at a sample of p that is never negative."""
+    """q/p − 1 − log(q/p), an estimate of KL(p ‖ q) at a sample of p that is never negative.
+
+    Args:
+      logprob: log p of each sampled token.
+      other_logprob: log q of the same tokens.
+    """
     chex.assert_equal_shape([logprob, other_logprob])
     log_ratio = jnp.clip(other_logprob - logprob, -_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
     return jnp.expm1(log_ratio) - log_ratio

@@ -10,7 +10,8 @@ import numpy as np
 
 from mage_jax.forest import Forest, bucket
 from mage_jax.learning.batch import Batch, Targets
-from mage_jax.rollout.records import Tokens, Turn, allowed_tokens
+from mage_jax.rollout.records import Turn
+from mage_jax.tokens.requests import Tokens, allowed_tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class RowShape:
     shorter: tuple[int, ...] = ()
 
     def target_bucket(self, targets: int) -> int:
-        """Unused chunks cost nothing, so the buckets can be far apart."""
+        """The padded number of a row's targets. Unused chunks cost nothing, so it is coarse."""
         return _coarse_bucket(targets, -(-self.tokens // self.chunk) * self.chunk)
 
 
@@ -72,7 +73,7 @@ def _coarse_bucket(size: int, least: int) -> int:
 
 
 def make_example(turn: Turn, advantage: float) -> Example | None:
-    """None if every token of the response was forced."""
+    """The example for `turn`, or None if every token of its response was forced."""
     choices, tokens = turn.request.choices, turn.response.tokens
     sampled: Sequence[int] = range(len(tokens))
     if choices:
@@ -83,7 +84,9 @@ def make_example(turn: Turn, advantage: float) -> Example | None:
 
 
 @dataclasses.dataclass
-class Row:
+class PackedRow:
+    """A forest of prefixes, and the sampled tokens that its nodes predict."""
+
     forest: Forest = dataclasses.field(default_factory=Forest)
     examples: list[Example] = dataclasses.field(default_factory=list)
     # (node, token, advantage, log-probability), and for a choice the allowed tokens as well.
@@ -104,21 +107,21 @@ class Row:
                 self.open_targets.append((node, token, *scores))
 
 
-def fill_rows(examples: Sequence[Example], tokens: int) -> list[Row]:
-    """In sorted order, so a row holds each of its prefixes once.
+def fill_rows(examples: Sequence[Example], tokens: int) -> list[PackedRow]:
+    """Packs `examples` into rows of at most `tokens` nodes, each prefix once in a row.
 
     A tree that does not fit goes on in the next row, which repeats the prefix.
     """
-    rows: list[Row] = []
+    rows: list[PackedRow] = []
     for example in sorted(examples, key=lambda example: example.context):
         if not rows or len(rows[-1].forest) + rows[-1].forest.growth(example.context) > tokens:
-            rows.append(Row())
+            rows.append(PackedRow())
         rows[-1].add(example)
     return rows
 
 
 def pack(examples: Sequence[Example], shape: RowShape) -> tuple[Batch, Counts]:
-    """The batch's arrays are NumPy's."""
+    """Lays `examples` out as one mini-batch of NumPy arrays, and counts its tokens."""
     shape, rows = _tightest(examples, shape)
     microbatches = math.ceil(len(rows) / shape.rows)
     leading = (microbatch_bucket(microbatches), shape.rows)
@@ -139,7 +142,7 @@ def pack(examples: Sequence[Example], shape: RowShape) -> tuple[Batch, Counts]:
     return Batch(tokens, positions, ends, targets, np.array(microbatches, np.int32)), counts  # type: ignore[arg-type]
 
 
-def _tightest(examples: Sequence[Example], shape: RowShape) -> tuple[RowShape, list[Row]]:
+def _tightest(examples: Sequence[Example], shape: RowShape) -> tuple[RowShape, list[PackedRow]]:
     """The length of row with which the decoder computes the fewest tokens, and those rows."""
     longest = max(len(example.context) for example in examples)
     lengths = [shape.tokens, *(length for length in shape.shorter if length >= longest)]

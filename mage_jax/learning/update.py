@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from mage_jax.config.settings import OptimizerSettings, Settings
 from mage_jax.learning import gradient
 from mage_jax.learning.batch import Batch
-from mage_jax.learning.gradient import Constants, Objective
+from mage_jax.learning.gradient import Constants, LearnerSpec
 from mage_jax.models import sharding, weights
-from mage_jax.settings import OptimizerSettings, Settings
 
 
 @flax.struct.dataclass
@@ -42,17 +42,15 @@ def rates_at(step: int, settings: Settings) -> Rates:
     )
 
 
-def state_layout(objective: Objective) -> TrainState:
+def state_layout(spec: LearnerSpec) -> TrainState:
     """A `ShapeDtypeStruct` with its sharding for each array of the state."""
-    trained = weights.layout(objective.decoder, objective.collection)
-    count = jax.ShapeDtypeStruct(
-        (), jnp.int32, sharding=sharding.replicated(objective.decoder.mesh)
-    )
+    trained = weights.layout(spec.decoder, spec.collection)
+    count = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(spec.decoder.mesh))
     return TrainState(trained, optax.ScaleByAdamState(count, trained, trained))
 
 
-def initial_state(objective: Objective, trained: Any) -> TrainState:
-    where = weights.shardings(state_layout(objective).adam)
+def initial_state(spec: LearnerSpec, trained: Any) -> TrainState:
+    where = weights.shardings(state_layout(spec).adam)
     return TrainState(trained, jax.jit(optax.scale_by_adam().init, out_shardings=where)(trained))
 
 
@@ -73,7 +71,7 @@ def place_batch(batch: Batch, mesh: Mesh) -> Batch:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def update(
-    objective: Objective,
+    spec: LearnerSpec,
     optimizer: OptimizerSettings,
     state: TrainState,
     constants: Constants,
@@ -81,9 +79,7 @@ def update(
     rates: Rates,
 ) -> tuple[TrainState, dict[str, jax.Array]]:
     """One step of AdamW. If the loss or the gradient is not finite, the state stays as it was."""
-    grads, metrics = gradient.gradient(
-        objective, state.trained, constants, batch, rates.entropy_weight
-    )
+    grads, metrics = gradient.gradient(spec, state.trained, constants, batch, rates.entropy_weight)
     norm = optax.tree.norm(grads)
     grads = optax.tree.scale(jnp.minimum(1, optimizer.max_gradient_norm / norm), grads)
     direction, adam = optax.scale_by_adam().update(grads, state.adam)
@@ -92,7 +88,7 @@ def update(
 
     finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
     state = optax.tree.where(finite, moved, state)
-    state = jax.lax.with_sharding_constraint(state, weights.shardings(state_layout(objective)))
+    state = jax.lax.with_sharding_constraint(state, weights.shardings(state_layout(spec)))
     return state, metrics | {"grad_norm": norm, "skipped_updates": ~finite}
 
 

@@ -1,5 +1,6 @@
 """Finds a Hugging Face model, on the hub or in a folder, and reads all but its weights."""
 
+import functools
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ from etils import epath
 from mage_jax import paths
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import Architecture, from_config
-from mage_jax.rollout.chat import ChatFormat
+from mage_jax.tokens.chat import ChatFormat
 
 TEXT_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer*"),
@@ -21,6 +22,33 @@ TEXT_FILES = (
 )
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 _MESSAGE = "MAGEJAXMESSAGE"
+
+
+class ModelFiles:
+    """The files of one model. Each kind is fetched on first use, and only once.
+
+    Attributes:
+      revision: The commit of a hub model. If none is given, the first fetch settles it.
+    """
+
+    def __init__(self, source: str, revision: str | None = None) -> None:
+        self.source = source
+        self.revision = revision
+
+    @functools.cached_property
+    def text_folder(self) -> Path:
+        """The folder with the config, the tokenizer and the chat template."""
+        return self._fetch(TEXT_FILES)
+
+    @functools.cached_property
+    def weights_folder(self) -> Path:
+        return self._fetch(WEIGHT_FILES)
+
+    def _fetch(self, files: Sequence[str]) -> Path:
+        folder = fetch(self.source, files, self.revision)
+        if not paths.is_url(self.source) and not paths.local(self.source).is_dir():
+            self.revision = folder.name  # The hub's cache names a folder by its commit.
+        return folder
 
 
 def fetch(source: str, files: Sequence[str], revision: str | None = None) -> Path:
@@ -78,11 +106,6 @@ def copy_to_cache(remote: epath.Path, files: Sequence[str]) -> Path:
 
 def cache_folder() -> Path:
     return paths.local(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mage_jax"
-
-
-def revision_of(source: str, folder: Path) -> str | None:
-    """The commit of a fetched hub model, which names its folder in the cache."""
-    return None if "://" in source or paths.local(source).is_dir() else folder.name
 
 
 def read_json(path: Path) -> dict[str, Any]:

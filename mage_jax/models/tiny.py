@@ -11,10 +11,10 @@ from collections.abc import Iterable
 
 import tokenizers
 
+from mage_jax.config.settings import TinySettings
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import Architecture
-from mage_jax.rollout.chat import ChatFormat
-from mage_jax.settings import TinySettings
+from mage_jax.tokens.chat import ChatFormat
 
 _PHRASE = re.compile(r"[^\n.:;?!]*[.:;?!]+[ \n]?|[^\n.:;?!]*\n")
 _WORD = re.compile(r"\w\w+ ?|[^\s][ \n]")

@@ -1,1 +1,1 @@
-"""The pool of opponents, matchmaking, ratings and the snapshot store."""
+"""Who plays whom: the pool of opponents, matchmaking, membership and ratings."""

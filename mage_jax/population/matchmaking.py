@@ -1,14 +1,16 @@
 """Decides who plays whom, in which seat and on which deals, in a training step."""
 
 from mage_jax import seeds
+from mage_jax.config.settings import RolloutSettings, Settings
 from mage_jax.population.pool import Pool, draw_opponents
 from mage_jax.rollout.records import Matchup
-from mage_jax.settings import RolloutSettings, Settings
 
 
 def episode_starts(seed: int, episodes: int, rollout: RolloutSettings) -> tuple[int, ...]:
     """The game's seed for each episode of a meta-episode."""
-    return tuple(seeds.derive(seed, episode * rollout.redeal) for episode in range(episodes))
+    if not rollout.redeal:
+        return (seeds.derive(seed, 0),) * episodes
+    return tuple(seeds.derive(seed, episode) for episode in range(episodes))
 
 
 def training_matchups(settings: Settings, pool: Pool, seats: int, step: int) -> list[Matchup]:

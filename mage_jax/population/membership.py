@@ -10,11 +10,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mage_jax import seeds
-from mage_jax.population.pool import SNAPSHOTS, Pool, draw_opponents, normalised, snapshot
-from mage_jax.rollout.records import Contestant, MetaEpisode
-from mage_jax.settings import PopulationSettings
+from mage_jax.config.settings import PopulationSettings
+from mage_jax.population.pool import Pool, draw_opponents, normalised
+from mage_jax.rollout.contestants import SNAPSHOTS, Contestant, Snapshot
+from mage_jax.rollout.records import MetaEpisode
 
-_NEWS = 0.25  # The weight of a step's result in a running score.
+_LATEST_WEIGHT = 0.25  # The weight of a step's result in a running score.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Member:
 
 @dataclasses.dataclass(frozen=True)
 class Population:
+    """The snapshots that the agent may meet."""
+
     members: tuple[Member, ...] = ()  # Oldest first.
 
     @property
@@ -47,31 +50,31 @@ class Population:
         pool = _priorities(members, settings.matchmaking)
         seed = seeds.derive(seed, "snapshots", step)
         draws = collections.Counter(draw_opponents(pool, settings.active_snapshots, seed))
-        shares = {member: draws[snapshot(member.step)] / draws.total() for member in members}
+        shares = {member: draws[Snapshot(member.step)] / draws.total() for member in members}
         return Population(tuple(dataclasses.replace(m, share=share) for m, share in shares.items()))
 
     def fill(self, pool: Pool) -> Pool:
         """`pool` with the weight of `snapshots` spread over the active ones."""
         weights = dict(pool)
         total = weights.pop(SNAPSHOTS, 0.0)
-        return normalised(weights | {snapshot(m.step): total * m.share for m in self.members})
+        return normalised(weights | {Snapshot(m.step): total * m.share for m in self.members})
 
     def lacks(self, pool: Pool) -> list[Contestant]:
         """The snapshots in `pool` that are still to be taken, or have left."""
-        named = [each for each in pool if each.name.startswith("snapshot:")]
-        return [each for each in named if each not in map(snapshot, self.steps)]
+        return [each for each in pool if isinstance(each, Snapshot) and each.step not in self.steps]
 
     def record(self, played: Sequence[MetaEpisode]) -> "Population":
+        """Updates the running score against each snapshot that was `played`."""
         scores: dict[Contestant, list[float]] = collections.defaultdict(list)
         for meta in played if self.members else ():
             scores[meta.matchup.opponent] += [outcome.score for outcome in meta.outcomes]
 
         def updated(member: Member) -> Member:
-            if not (results := scores[snapshot(member.step)]):
+            if not (results := scores[Snapshot(member.step)]):
                 return member
             latest = statistics.fmean(results)
             earlier = latest if member.score is None else member.score
-            return dataclasses.replace(member, score=earlier + _NEWS * (latest - earlier))
+            return dataclasses.replace(member, score=earlier + _LATEST_WEIGHT * (latest - earlier))
 
         return Population(tuple(map(updated, self.members)))
 
@@ -91,6 +94,8 @@ def _most_crowded(steps: Sequence[int]) -> int:
 def _priorities(members: Sequence[Member], matchmaking: str) -> Pool:
     """Prioritised weights are 1 / rank, which needs no scale: the unmet, then the hardest."""
     ranked = sorted(members, key=lambda member: (member.score is not None, member.score or 0))
-    power = matchmaking == "prioritised"
-    weights = {member.step: 1 / rank**power for rank, member in enumerate(ranked, start=1)}
-    return normalised({snapshot(step): weights[step] for step in sorted(weights)})
+    weights = {
+        member.step: 1 / rank if matchmaking == "prioritised" else 1.0
+        for rank, member in enumerate(ranked, start=1)
+    }
+    return normalised({Snapshot(step): weights[step] for step in sorted(weights)})

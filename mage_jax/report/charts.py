@@ -8,11 +8,11 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mage_jax.evaluation.results import POOL
-from mage_jax.report.runs import Estimate, Row, Run, Variant, by_episode, estimate
+from mage_jax.evaluation.results import WHOLE_POOL
+from mage_jax.report.runs import Estimate, JsonObject, RecordedRun, Variant, by_episode, estimate
 
 Trace = dict[str, Any]
-Series = Mapping[int, Row]  # Named values by step.
+Series = Mapping[int, JsonObject]  # Named values by step.
 
 _COLOURS = (
     "#2563eb", "#ea580c", "#059669", "#c026d3", "#ca8a04", "#0891b2",
@@ -61,17 +61,17 @@ def adaptation(variants: Sequence[Variant]) -> Chart:
     for index, variant in enumerate(variants):
         evaluations, tint = variant.latest_evaluations(), colour(index)
         name = variant.label if len(variants) > 1 else "agent"
-        scores = by_episode(evaluations, POOL, "score", "stderr")
+        scores = by_episode(evaluations, WHOLE_POOL, "score", "stderr")
         if not evaluations:
             name, scores = f"{name} (in training, not evaluated yet)", _recent_scores(variant.runs)
         elif len(steps) > 1:
             name += f" (step {', '.join(map(str, sorted({e['step'] for e in evaluations})))})"
-        if control := by_episode(evaluations, POOL, "control"):
+        if control := by_episode(evaluations, WHOLE_POOL, "control"):
             label = "with unrelated memory" if len(variants) == 1 else f"{name}, unrelated memory"
             style = {"line": {"color": tint, "width": 2, "dash": "dot"}, "marker": {"size": 6}}
             traces.append(_line(label, control, tint) | style)
         for evaluation in evaluations if len(evaluations) > 1 and len(variants) == 1 else ():
-            seed = _line("each seed", by_episode([evaluation], POOL, "score"), tint)
+            seed = _line("each seed", by_episode([evaluation], WHOLE_POOL, "score"), tint)
             first = evaluation is evaluations[0]
             traces.append(seed | {"opacity": 0.25, "hoverinfo": "skip", "showlegend": first})
         errors = [point.error for point in scores.values()]
@@ -95,11 +95,12 @@ def _yardsticks(variants: Sequence[Variant]) -> list[Trace]:
             )
             points = {n: Estimate(value, 0) for n, value in enumerate(values, start=1)}
             line = {"color": "#94a3b8", "width": 2, "dash": dash}
-            traces += [_line(label, points, "") | {"line": line}] * bool(values)
+            if values:
+                traces.append(_line(label, points, "") | {"line": line})
     return traces
 
 
-def _recent_scores(runs: Sequence[Run]) -> dict[int, Estimate]:
+def _recent_scores(runs: Sequence[RecordedRun]) -> dict[int, Estimate]:
     scores = {}
     for episode in range(1, runs[0].fields["rollout.episodes"] + 1):
         key = f"score/episode_{episode}"
@@ -156,12 +157,12 @@ def health(variants: Sequence[Variant]) -> tuple[list[Chart], list[str]]:
     return charts, flat
 
 
-def _evaluated_scores(run: Run) -> Series:
+def _evaluated_scores(run: RecordedRun) -> Series:
     return {
         step: {
             f"score/episode_{row['episode']}": row["score"]
             for row in evaluation["rows"]
-            if row["opponent"] == POOL
+            if row["opponent"] == WHOLE_POOL
         }
         for step, evaluation in run.evaluations.items()
     }

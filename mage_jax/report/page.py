@@ -11,10 +11,10 @@ from plotly.offline import get_plotlyjs
 
 from mage_jax.errors import UserError
 from mage_jax.report import charts
-from mage_jax.report.runs import Run, differing_fields, group_seeds, read_runs, spell
+from mage_jax.report.runs import RecordedRun, differing_fields, group_seeds, read_runs, spell
 from mage_jax.report.tables import opponent_table
 from mage_jax.report.transcripts import pack_transcripts
-from mage_jax.runs import storage
+from mage_jax.workdir import storage
 
 _SIGNATURE = "<!doctype html>\n<!-- Written by mage-jax report, which may replace it. -->\n"
 
@@ -47,7 +47,7 @@ def _is_report(path: epath.Path) -> bool:
         return file.read(len(_SIGNATURE)) == _SIGNATURE.encode()
 
 
-def _render(runs: Sequence[Run]) -> str:
+def _render(runs: Sequence[RecordedRun]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -10,25 +10,26 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from mage_jax.runs import config, logs, storage
-from mage_jax.runs.workdir import Workdir
+from mage_jax.config import checking
+from mage_jax.workdir import logs, storage
+from mage_jax.workdir.layout import Workdir
 
-Row = dict[str, Any]
+JsonObject = dict[str, Any]
 # These decide what is recorded, and nothing about what is learned or how it is scored.
 _BOOKKEEPING = ("checkpoint.", "transcripts.", "wandb.", "eval.every", "profile_step")
 _LONGEST_LABEL = 48
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class RecordedRun:
     """What a work directory has recorded so far. `fields` is its config, under dotted names."""
 
     name: str
     workdir: Workdir
     fields: dict[str, Any]
-    metrics: dict[int, Row]
-    evaluations: dict[int, Row]
-    league: Row | None
+    metrics: dict[int, JsonObject]
+    evaluations: dict[int, JsonObject]
+    league: JsonObject | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +37,9 @@ class Variant:
     """The runs of one config, one for each seed."""
 
     label: str
-    runs: Sequence[Run]
+    runs: Sequence[RecordedRun]
 
-    def latest_evaluations(self) -> list[Row]:
+    def latest_evaluations(self) -> list[JsonObject]:
         """One for each evaluated run: of the last step that all share, or else each one's last."""
         evaluated = [run.evaluations for run in self.runs if run.evaluations]
         shared = set.intersection(*map(set, evaluated)) if evaluated else set()
@@ -64,7 +65,7 @@ def estimate(values: Iterable[float | None], own_error: float | None = None) -> 
 
 
 def by_episode(
-    evaluations: Sequence[Row], opponent: str, column: str, error: str = ""
+    evaluations: Sequence[JsonObject], opponent: str, column: str, error: str = ""
 ) -> dict[int, Estimate]:
     """One `column` of the evaluations' rows, averaged over seeds."""
     rows = collections.defaultdict(list)
@@ -79,17 +80,17 @@ def by_episode(
     }
 
 
-def read_runs(locations: Sequence[str | os.PathLike]) -> list[Run]:
+def read_runs(locations: Sequence[str | os.PathLike]) -> list[RecordedRun]:
     """Each run is named by as many of the last parts of its path as tell all of them apart."""
     workdirs = list({str(each.root): each for each in map(Workdir, locations)}.values())
     paths, depth = [str(each.root).split("/") for each in workdirs], 1
     while len({tuple(path[-depth:]) for path in paths}) < len(paths):
         depth += 1
     return [
-        Run(
+        RecordedRun(
             "/".join(path[-depth:]),
             workdir,
-            config.flatten(dataclasses.asdict(workdir.read_settings())),
+            checking.flatten(dataclasses.asdict(workdir.read_settings())),
             {row["step"]: row for row in logs.read_rows(workdir.metrics)},
             {row["step"]: row for row in logs.read_rows(workdir.evaluations)},
             _read_league(workdir),
@@ -98,8 +99,8 @@ def read_runs(locations: Sequence[str | os.PathLike]) -> list[Run]:
     ]
 
 
-def _read_league(workdir: Workdir) -> Row | None:
-    path = workdir.root / "league.json"
+def _read_league(workdir: Workdir) -> JsonObject | None:
+    path = workdir.league
     try:
         return json.loads(storage.read(path) or "null")
     except ValueError:
@@ -107,16 +108,16 @@ def _read_league(workdir: Workdir) -> Row | None:
         return None
 
 
-def differing_fields(runs: Sequence[Run]) -> list[str]:
+def differing_fields(runs: Sequence[RecordedRun]) -> list[str]:
     names = dict.fromkeys(name for run in runs for name in run.fields)
     first = runs[0].fields
     return [name for name in names if any(r.fields.get(name) != first.get(name) for r in runs)]
 
 
-def group_seeds(runs: Sequence[Run]) -> list[Variant]:
+def group_seeds(runs: Sequence[RecordedRun]) -> list[Variant]:
     """A run that repeats a seed starts another variant: averaging it in would shrink the error."""
     names = [n for n in differing_fields(runs) if n != "seed" and not n.startswith(_BOOKKEEPING)]
-    groups: dict[tuple[str, int], list[Run]] = collections.defaultdict(list)
+    groups: dict[tuple[str, int], list[RecordedRun]] = collections.defaultdict(list)
     repeats: collections.Counter[tuple[str, int]] = collections.Counter()
     for run in runs:
         choices = ", ".join(f"{n.rpartition('.')[2]}={spell(run.fields.get(n))}" for n in names)
@@ -129,7 +130,7 @@ def group_seeds(runs: Sequence[Run]) -> list[Variant]:
     ]
 
 
-def _joint_name(runs: Sequence[Run]) -> str:
+def _joint_name(runs: Sequence[RecordedRun]) -> str:
     return runs[0].name if len(runs) == 1 else f"{runs[0].name} … {runs[-1].name}"
 
 

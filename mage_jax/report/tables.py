@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from mage_jax.evaluation.results import POOL
+from mage_jax.evaluation.results import WHOLE_POOL
 from mage_jax.population.pool import fixed_part, parse_pool
 from mage_jax.report.runs import Estimate, Variant, by_episode
 
@@ -35,7 +35,7 @@ def opponent_table(variant: Variant) -> OpponentTable | None:
     if not (evaluations := variant.latest_evaluations()):
         return None
     pool = fixed_part(parse_pool(variant.runs[0].fields["population.opponents"]))
-    shares = {POOL: 1.0} | {opponent.name: share for opponent, share in pool.items()}
+    shares = {WHOLE_POOL: 1.0} | {opponent.name: share for opponent, share in pool.items()}
     played = [row for evaluation in evaluations for row in evaluation["rows"]]
     episodes = sorted({row["episode"] for row in played})
     rows = []

@@ -13,7 +13,7 @@ from typing import Any
 
 from etils import epath
 
-from mage_jax.report.runs import Run
+from mage_jax.report.runs import RecordedRun
 
 MOST_BYTES = 30 * 10**6  # Of compressed text, which keeps the page quick to open.
 _CHUNK_BYTES = 2**19
@@ -35,7 +35,7 @@ class Archive:
     total: int
 
 
-def pack_transcripts(runs: Sequence[Run]) -> Archive:
+def pack_transcripts(runs: Sequence[RecordedRun]) -> Archive:
     """Each file gets its share of `MOST_BYTES`. Where that runs out, whole groups are left out."""
     files = [
         (number, path, path.stat().length)

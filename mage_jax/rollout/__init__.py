@@ -1,1 +1,1 @@
-"""The meta-episode loop, its prompts, and the process that runs it. Nothing here imports JAX."""
+"""Players, prompts, the meta-episode, and the worker processes that run it. No JAX."""

@@ -5,19 +5,20 @@ import dataclasses
 import functools
 
 from mage_jax import seeds
+from mage_jax.config.settings import RolloutSettings
 from mage_jax.games.loading import load_opponent
 from mage_jax.games.protocol import Episode, Game, Outcome, View
-from mage_jax.rollout.chat import Codec
+from mage_jax.rollout.contestants import Contestant, Model, Script
 from mage_jax.rollout.players import ModelPlayer, Playing, ScriptedPlayer
 from mage_jax.rollout.prompts import Prompter
-from mage_jax.rollout.records import Contestant, Matchup, Memory, MetaEpisode
-from mage_jax.settings import RolloutSettings
+from mage_jax.rollout.records import Matchup, Memory, MetaEpisode
+from mage_jax.tokens.chat import Codec
 
 Player = ModelPlayer | ScriptedPlayer
 
 
-class Table:
-    """One game under one protocol, at which any number of meta-episodes can be in progress.
+class MetaEpisodeRunner:
+    """Plays meta-episodes of one game under one protocol, any number of them at once.
 
     A subclass can seat other kinds of player with `fill_seat`, or watch with `play_episode`.
     """
@@ -30,11 +31,14 @@ class Table:
         self._script = functools.cache(functools.partial(load_opponent, game))
 
     def play(self, matchup: Matchup) -> Playing[MetaEpisode]:
+        """Plays every episode of `matchup`, with each seat remembering in between."""
         seat = matchup.seat
         agent = self.fill_seat(matchup.agent, matchup, matchup.member_seed, matchup.memory)
         players = {seat: agent}
         if self._game.seats == 2:
-            shared = matchup.group_seed if matchup.opponent.scripted else matchup.member_seed
+            shared = (
+                matchup.member_seed if isinstance(matchup.opponent, Model) else matchup.group_seed
+            )
             seed = seeds.derive(shared, "opponent")
             players[1 - seat] = self.fill_seat(matchup.opponent, matchup, seed, ())
 
@@ -53,7 +57,8 @@ class Table:
     def fill_seat(
         self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory
     ) -> Player:
-        if contestant.scripted:
+        """The player for `contestant`, who draws from `seed` and starts with `memory`."""
+        if isinstance(contestant, Script):
             return ScriptedPlayer(self._script(contestant.name), seed, len(matchup.memory))
         return ModelPlayer(
             contestant.name, seed, self._rollout, self._prompter, self._codec, memory

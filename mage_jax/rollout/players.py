@@ -6,12 +6,13 @@ from collections.abc import Generator
 from typing import Literal, TypeVar
 
 from mage_jax import seeds
+from mage_jax.config.settings import RolloutSettings
 from mage_jax.games.protocol import Episode, IllegalAction, Opponent, View
 from mage_jax.rollout import parsing
-from mage_jax.rollout.chat import Codec
-from mage_jax.rollout.prompts import Prompter, Wording, encode_choices, encode_prompt
-from mage_jax.rollout.records import Memory, Recollection, Request, Response, Tokens, Turn
-from mage_jax.settings import RolloutSettings
+from mage_jax.rollout.prompts import Prompter, PromptText, encode_choices, encode_prompt
+from mage_jax.rollout.records import Memory, Recollection, Turn
+from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.requests import Request, Response, Tokens
 
 T = TypeVar("T")
 Playing = Generator[Request, Response, T]  # Pauses whenever it needs the sampler.
@@ -110,7 +111,7 @@ class ModelPlayer:
         self,
         kind: Literal["play", "reflect"],
         anchor: str,
-        wording: Wording,
+        wording: PromptText,
         limit: int,
         choices: tuple[Tokens, ...] = (),
     ) -> Playing[Turn]:

@@ -9,11 +9,12 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+from mage_jax.config.settings import RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.protocol import Game, View
-from mage_jax.rollout.chat import Codec
-from mage_jax.rollout.records import Memory, Tokens
-from mage_jax.settings import RolloutSettings
+from mage_jax.rollout.records import Memory
+from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.requests import Tokens
 
 _SAME_OPPONENT = "Your opponent stays the same in every episode."
 _SAME_START = "Every episode has the same start."
@@ -28,7 +29,7 @@ _TAGGED_NOTE = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Wording:
+class PromptText:
     """The text of one prompt, split by what may be dropped when it is too long."""
 
     rules: str
@@ -48,30 +49,41 @@ class Prompter:
     def __init__(self, game: Game, rollout: RolloutSettings) -> None:
         self._rollout = rollout
         lines = [game.rules.strip()]
-        if rollout.memory != "none":
-            lines += [_SAME_OPPONENT] * (game.seats == 2) + [_SAME_START] * (not rollout.redeal)
-        self._rules = "\n".join(lines + [_BARE_ACTION] * rollout.constrained)
+        if rollout.memory != "none" and game.seats == 2:
+            lines.append(_SAME_OPPONENT)
+        if rollout.memory != "none" and not rollout.redeal:
+            lines.append(_SAME_START)
+        if rollout.constrained:
+            lines.append(_BARE_ACTION)
+        self._rules = "\n".join(lines)
 
-    def play(self, memory: Memory, view: View, after_invalid: bool = False) -> Wording:
-        ending = [view.situation] * bool(view.situation) + [_LAST_WAS_INVALID] * after_invalid
-        return self._word(memory, view, ending + [_TAGGED_ACTION] * (not self._rollout.constrained))
+    def play(self, memory: Memory, view: View, after_invalid: bool = False) -> PromptText:
+        """The prompt that asks for an action."""
+        ending = [view.situation] if view.situation else []
+        if after_invalid:
+            ending.append(_LAST_WAS_INVALID)
+        if not self._rollout.constrained:
+            ending.append(_TAGGED_ACTION)
+        return self._word(memory, view, ending)
 
-    def reflect(self, memory: Memory, view: View) -> Wording:
-        request = _BARE_NOTE if self._rollout.constrained else _TAGGED_NOTE
-        return self._word(memory, view, [view.situation] * bool(view.situation) + [request])
+    def reflect(self, memory: Memory, view: View) -> PromptText:
+        """The prompt that asks for a note about the episode that ended in `view`."""
+        ending = [view.situation] if view.situation else []
+        ending.append(_BARE_NOTE if self._rollout.constrained else _TAGGED_NOTE)
+        return self._word(memory, view, ending)
 
-    def _word(self, memory: Memory, view: View, ending: Sequence[str]) -> Wording:
+    def _word(self, memory: Memory, view: View, ending: Sequence[str]) -> PromptText:
         earlier = []
         for number, past in enumerate(memory if self._rollout.memory != "none" else (), start=1):
             events = past.events if self._rollout.memory != "reflection" else ()
             note = () if past.note is None else (f"Your note: {past.note}",)
             earlier.append((f"Episode {number}:", *events, *note))
         heading = f"Episode {len(earlier) + 1}:"
-        return Wording(self._rules, tuple(earlier), heading, tuple(view.events), tuple(ending))
+        return PromptText(self._rules, tuple(earlier), heading, tuple(view.events), tuple(ending))
 
 
 @functools.lru_cache(maxsize=1024)  # Equal prompts become one object, which is also sent only once.
-def encode_prompt(wording: Wording, codec: Codec, limit: int) -> tuple[Tokens, int]:
+def encode_prompt(wording: PromptText, codec: Codec, limit: int) -> tuple[Tokens, int]:
     """The prompt's tokens, and how many entries were dropped to keep them within `limit`.
 
     The oldest memory goes first. Then go this episode's events, oldest first, except for the

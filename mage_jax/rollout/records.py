@@ -1,24 +1,11 @@
-"""The values that pass between matchmaking, the game host, the sampler and the learner."""
+"""The values that pass between matchmaking, the game workers, credit and the learner."""
 
 import dataclasses
-import functools
 from typing import Literal
 
 from mage_jax.games.protocol import Outcome
-
-Tokens = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Contestant:
-    """Who fills a seat: a scripted opponent, or a policy that the sampler knows by this name."""
-
-    name: str
-    scripted: bool
-
-
-AGENT = Contestant("agent", scripted=False)
-NOBODY = Contestant("none", scripted=True)  # The opponent in a game with one seat.
+from mage_jax.rollout.contestants import AGENT, Contestant
+from mage_jax.tokens.requests import Request, Response
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,30 +42,6 @@ class Matchup:
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
-    """Asks the sampler for up to `limit` tokens or, if there are `choices`, for one of those.
-
-    Attributes:
-      dictated: If set, the choice to make, so that the response tells how likely it is.
-    """
-
-    prompt: Tokens
-    policy: str
-    seed: int
-    limit: int
-    choices: tuple[Tokens, ...] = ()
-    dictated: Tokens = ()
-
-
-@dataclasses.dataclass(frozen=True)
-class Response:
-    """Sampled tokens, with the stop token if one came. A forced token has log-probability 0."""
-
-    tokens: Tokens
-    logprobs: tuple[float, ...]
-
-
-@dataclasses.dataclass(frozen=True)
 class Turn:
     """One response of the agent.
 
@@ -107,13 +70,3 @@ class MetaEpisode:
     turns: tuple[Turn, ...]
     outcomes: tuple[Outcome, ...]
     memory: Memory
-
-
-@functools.lru_cache(maxsize=4096)
-def allowed_tokens(choices: tuple[Tokens, ...], written: Tokens) -> Tokens:
-    """The tokens that may follow `written`; none once it spells a whole choice.
-
-    Sampler and learner both call this, so they restrict a token in the same way.
-    """
-    size = len(written)
-    return tuple(sorted({c[size] for c in choices if len(c) > size and c[:size] == written}))

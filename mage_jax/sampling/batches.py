@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from mage_jax.forest import Forest, bucket
-from mage_jax.rollout.records import Tokens
 from mage_jax.sampling.cache import Queries
-from mage_jax.sampling.geometry import Geometry
+from mage_jax.sampling.shapes import SamplerShapes
+from mage_jax.tokens.requests import Tokens
 
 _SHARING_ROWS = 8  # How many responses with a common prompt decode over one copy of it.
 _SHARING_TOKENS = 128  # Shorter contexts are not worth the extra programs.
@@ -24,7 +24,7 @@ class Span:
     pages: list[int]
 
 
-class _Row:
+class _QueryRow:
     """Queries over one forest of pages."""
 
     def __init__(self, page_size: int) -> None:
@@ -43,50 +43,50 @@ class _Row:
 
 
 def prefill_batches(
-    spans: Sequence[Span], geometry: Geometry
+    spans: Sequence[Span], shapes: SamplerShapes
 ) -> Iterator[tuple[Queries, list[int]]]:
     """Cuts spans, sorted by their pages, into calls.
 
     With each call come the queries, counted through its rows, at which the next spans end.
     """
-    rows = list(_prefill_rows(spans, geometry))
+    rows = list(_prefill_rows(spans, shapes))
     while rows:
-        count, length = _call_shape(rows, geometry)
+        count, length = _call_shape(rows, shapes)
         call, rows = rows[:count], rows[count:]
-        width = geometry.context_bucket(max(len(row.forest) for row in call), length)
+        width = shapes.context_bucket(max(len(row.forest) for row in call), length)
         finals = [index * length + at for index, row in enumerate(call) for at in row.finals]
         yield _stack(call, count, length, width), finals
 
 
-def _call_shape(rows: Sequence[_Row], geometry: Geometry) -> tuple[int, int]:
+def _call_shape(rows: Sequence[_QueryRow], shapes: SamplerShapes) -> tuple[int, int]:
     """How many of `rows` go in the next call, and their padded length."""
 
     def longest(count: int) -> int:
         return max(len(row.tokens) for row in rows[:count])
 
-    most = min(len(rows), geometry.prefill_rows)
+    most = min(len(rows), shapes.prefill_rows)
     count = 1 << (most.bit_length() - 1)  # Rounded down, so that no row is all padding.
-    length = geometry.query_bucket(longest(count))
+    length = shapes.query_bucket(longest(count))
     # Long contexts leave rows short. More of those fit in a call, if they are read one by one.
-    while geometry.piecewise and 2 * count <= len(rows):
-        shorter = bucket(longest(2 * count), geometry.least_tokens)
-        if 2 * count * shorter > geometry.prefill_rows * geometry.row_tokens:
+    while shapes.piecewise and 2 * count <= len(rows):
+        shorter = bucket(longest(2 * count), shapes.least_tokens)
+        if 2 * count * shorter > shapes.prefill_rows * shapes.row_tokens:
             break
         count, length = 2 * count, shorter
     return count, length
 
 
-def _prefill_rows(spans: Sequence[Span], geometry: Geometry) -> Iterator[_Row]:
-    row = _Row(geometry.page_size)
+def _prefill_rows(spans: Sequence[Span], shapes: SamplerShapes) -> Iterator[_QueryRow]:
+    row = _QueryRow(shapes.page_size)
     for span in spans:
         start = span.start
         while start < len(span.tokens):
-            stop = min(len(span.tokens), start + geometry.row_tokens - len(row.tokens))
-            pages = span.pages[: geometry.pages_for(stop)]
+            stop = min(len(span.tokens), start + shapes.row_tokens - len(row.tokens))
+            pages = span.pages[: shapes.pages_for(stop)]
             context = len(row.forest) + row.forest.growth(pages)
-            if stop == start or context > geometry.prefill_context(len(pages)):
+            if stop == start or context > shapes.prefill_context(len(pages)):
                 yield row
-                row = _Row(geometry.page_size)
+                row = _QueryRow(shapes.page_size)
             else:
                 row.add(span.tokens, start, stop, pages)
                 start = stop
@@ -95,29 +95,29 @@ def _prefill_rows(spans: Sequence[Span], geometry: Geometry) -> Iterator[_Row]:
         yield row
 
 
-def decode_batch(spans: Sequence[Span], geometry: Geometry) -> Queries:
+def decode_batch(spans: Sequence[Span], shapes: SamplerShapes) -> Queries:
     """Lays out one-token spans, sorted by their pages, in order and padded at the end.
 
     Neighbours share a row, and so one copy of their common prompt, if that halves what is read.
     """
-    count = geometry.row_bucket(len(spans))
+    count = shapes.row_bucket(len(spans))
 
-    def lay_out(together: int) -> tuple[list[_Row], int]:
-        rows = [_Row(geometry.page_size) for _ in range(0, len(spans), together)]
+    def lay_out(together: int) -> tuple[list[_QueryRow], int]:
+        rows = [_QueryRow(shapes.page_size) for _ in range(0, len(spans), together)]
         for index, span in enumerate(spans):
             rows[index // together].add(span.tokens, span.start, span.start + 1, span.pages)
-        return rows, geometry.decode_context(max(len(row.forest) for row in rows))
+        return rows, shapes.decode_context(max(len(row.forest) for row in rows))
 
-    alone = geometry.decode_context(max(len(span.pages) for span in spans))
-    long = alone * geometry.page_size >= _SHARING_TOKENS
-    if long and not geometry.paged_kernel and count % _SHARING_ROWS == 0:
+    alone = shapes.decode_context(max(len(span.pages) for span in spans))
+    long = alone * shapes.page_size >= _SHARING_TOKENS
+    if long and not shapes.paged_kernel and count % _SHARING_ROWS == 0:
         rows, width = lay_out(_SHARING_ROWS)
         if 2 * width <= _SHARING_ROWS * alone:
             return _stack(rows, count // _SHARING_ROWS, _SHARING_ROWS, width)
     return _stack(lay_out(1)[0], count, 1, alone)
 
 
-def _stack(rows: Sequence[_Row], count: int, length: int, width: int) -> Queries:
+def _stack(rows: Sequence[_QueryRow], count: int, length: int, width: int) -> Queries:
     return Queries(
         tokens=padded([row.tokens for row in rows], (count, length), 0),
         positions=padded([row.positions for row in rows], (count, length), 0),

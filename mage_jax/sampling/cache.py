@@ -16,8 +16,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from mage_jax.forest import bucket
 from mage_jax.models import attention, sharding
 from mage_jax.models.decoder import Attend, Decoder
-from mage_jax.sampling.geometry import Geometry
 from mage_jax.sampling.pages import SCRATCH_PAGE
+from mage_jax.sampling.shapes import SamplerShapes
 
 _PIECE_BYTES = 2**21
 
@@ -33,37 +33,37 @@ class Queries:
     ends: jax.Array  # [B, W] One past each page's last descendant.
 
 
-def cache_layout(decoder: Decoder, geometry: Geometry) -> jax.ShapeDtypeStruct:
+def cache_layout(decoder: Decoder, shapes: SamplerShapes) -> jax.ShapeDtypeStruct:
     model = decoder.architecture
-    if geometry.piecewise:
-        vectors = model.layers * 2 * model.kv_heads * geometry.pages * geometry.page_size
+    if shapes.piecewise:
+        vectors = model.layers * 2 * model.kv_heads * shapes.pages * shapes.page_size
         where = sharding.replicated(decoder.mesh)
         return jax.ShapeDtypeStruct((vectors, model.head_size), decoder.dtype, sharding=where)
-    shape = (model.layers * geometry.pages, geometry.page_size, 2 * model.kv_heads, model.head_size)
+    shape = (model.layers * shapes.pages, shapes.page_size, 2 * model.kv_heads, model.head_size)
     spec = PartitionSpec(None, None, sharding.head_axis(model.kv_heads, decoder.mesh))
     return jax.ShapeDtypeStruct(shape, decoder.dtype, sharding=NamedSharding(decoder.mesh, spec))
 
 
 def attend_gathered(
-    rows: Queries, geometry: Geometry, decoder: Decoder, backend: attention.Backend
+    rows: Queries, shapes: SamplerShapes, decoder: Decoder, backend: attention.Backend
 ) -> Attend:
     """Copies each row's pages out of the cache, and attends over them under the tree mask."""
-    mask = _mask(rows, geometry)
+    mask = _mask(rows, shapes)
 
     def attend(
         queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        cache = _write(cache, keys, values, rows, layer * geometry.pages)
-        context = _read(cache, layer * geometry.pages + rows.pages, decoder)
+        cache = _write(cache, keys, values, rows, layer * shapes.pages)
+        context = _read(cache, layer * shapes.pages + rows.pages, decoder)
         context = context.reshape(len(mask), mask.shape[2], keys.shape[2], 2, -1)
         return backend(queries, context[..., 0, :], context[..., 1, :], mask), cache
 
     return attend
 
 
-def attend_piecewise(rows: Queries, geometry: Geometry, backend: attention.Backend) -> Attend:
+def attend_piecewise(rows: Queries, shapes: SamplerShapes, backend: attention.Backend) -> Attend:
     """For one CPU: copies a few rows' pages at a time, so that the copy stays in its cache."""
-    mask, size = _mask(rows, geometry), geometry.page_size
+    mask, size = _mask(rows, shapes), shapes.page_size
     pages, offsets = _places(rows, size)
     context = (rows.pages[..., None] * size + jnp.arange(size)).reshape(len(mask), -1)
 
@@ -71,7 +71,7 @@ def attend_piecewise(rows: Queries, geometry: Geometry, backend: attention.Backe
         queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         heads = 2 * keys.shape[2]
-        starts = (layer * heads + jnp.arange(heads)) * geometry.pages * size
+        starts = (layer * heads + jnp.arange(heads)) * shapes.pages * size
         written = (pages * size + offsets)[..., None] + starts
         entries = jnp.concatenate([keys, values], axis=2)
         cache = cache.at[written].set(entries, mode="promise_in_bounds")
@@ -91,7 +91,7 @@ def attend_piecewise(rows: Queries, geometry: Geometry, backend: attention.Backe
     return attend
 
 
-def attend_paged(rows: Queries, geometry: Geometry, decoder: Decoder) -> Attend:
+def attend_paged(rows: Queries, shapes: SamplerShapes, decoder: Decoder) -> Attend:
     """Reads the pages in place with the TPU's kernel. Each row is one query over one path."""
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
@@ -110,23 +110,23 @@ def attend_paged(rows: Queries, geometry: Geometry, decoder: Decoder) -> Attend:
         return ragged_paged_attention(
             *(queries, cache, lengths, pages, jnp.arange(count + 1), jnp.array([count])),
             sm_scale=queries.shape[-1] ** -0.5,
-            num_kv_pages_per_block=min(width, geometry.pages_for(1024)),
+            num_kv_pages_per_block=min(width, shapes.pages_for(1024)),
             num_queries_per_block=min(count, 8),
         )
 
     def attend(
         queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        cache = _write(cache, keys, values, rows, layer * geometry.pages)
+        cache = _write(cache, keys, values, rows, layer * shapes.pages)
         lengths = jnp.maximum(rows.nodes[:, 0], 0) + 1
-        mixed = kernel(queries[:, 0], cache, lengths, layer * geometry.pages + rows.pages)
+        mixed = kernel(queries[:, 0], cache, lengths, layer * shapes.pages + rows.pages)
         return mixed[:, None], cache
 
     return attend
 
 
-def _mask(rows: Queries, geometry: Geometry) -> jax.Array:
-    ends = jnp.repeat(rows.ends * geometry.page_size, geometry.page_size, axis=1)
+def _mask(rows: Queries, shapes: SamplerShapes) -> jax.Array:
+    ends = jnp.repeat(rows.ends * shapes.page_size, shapes.page_size, axis=1)
     return attention.tree_mask(jnp.maximum(rows.nodes, 0), ends)
 
 

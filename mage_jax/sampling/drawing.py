@@ -14,7 +14,7 @@ _BLOCK = 128
 
 
 @flax.struct.dataclass
-class Drawing:
+class SamplingOptions:
     """How to draw. Temperature 0 is greedy; `top_k` 0 and `top_p` 1 cut nothing."""
 
     temperature: float
@@ -22,10 +22,12 @@ class Drawing:
     top_p: float = flax.struct.field(pytree_node=False, default=1.0)
 
 
-def draw(logits: jax.Array, uniforms: jax.Array, how: Drawing) -> tuple[jax.Array, jax.Array]:
+def draw(
+    logits: jax.Array, uniforms: jax.Array, options: SamplingOptions
+) -> tuple[jax.Array, jax.Array]:
     """For logits [..., V], an index [...] and its log-probability (at temperature 1 if greedy)."""
-    greedy = how.temperature == 0
-    logits = shape_logits(logits, how)
+    greedy = options.temperature == 0
+    logits = shape_logits(logits, options)
     logits -= logits.max(axis=-1, keepdims=True)
     weights = jnp.exp(logits)
     # Greedy decoding draws among the best alone, and takes the first of them.
@@ -34,14 +36,14 @@ def draw(logits: jax.Array, uniforms: jax.Array, how: Drawing) -> tuple[jax.Arra
     return index, _take(logits, index) - jnp.log(weights.sum(axis=-1))
 
 
-def shape_logits(logits: jax.Array, how: Drawing) -> jax.Array:
+def shape_logits(logits: jax.Array, options: SamplingOptions) -> jax.Array:
     """Applies the temperature, then top-k, then top-p."""
-    logits /= jnp.where(how.temperature == 0, 1, how.temperature)
-    if not how.top_k and how.top_p == 1:
+    logits /= jnp.where(options.temperature == 0, 1, options.temperature)
+    if not options.top_k and options.top_p == 1:
         return logits
-    best, _ = jax.lax.top_k(logits, min(how.top_k or logits.shape[-1], logits.shape[-1]))
+    best, _ = jax.lax.top_k(logits, min(options.top_k or logits.shape[-1], logits.shape[-1]))
     chances = jax.nn.softmax(best)
-    kept = jnp.cumsum(chances, axis=-1) - chances < how.top_p
+    kept = jnp.cumsum(chances, axis=-1) - chances < options.top_p
     floor = jnp.where(kept, best, jnp.inf).min(axis=-1, keepdims=True)
     return jnp.where(logits >= floor, logits, FORBIDDEN)
 

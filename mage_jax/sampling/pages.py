@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from mage_jax.rollout.records import Tokens
+from mage_jax.tokens.requests import Tokens
 
 SCRATCH_PAGE = 0  # Where padding reads and writes.
 
 
 @dataclasses.dataclass(frozen=True)
-class Lease:
+class Allocation:
     """The pages of one sequence, in order. The first `shared` are in the trie; the rest private."""
 
     pages: list[int]
@@ -31,12 +31,12 @@ class PageTable:
         # A page's key is (parent page, its tokens); each policy is the root of its own trie.
         self._page_at: dict[tuple[int | str, Tokens], int] = {}
         self._key_of: dict[int, tuple[int | str, Tokens]] = {}
-        self._users = [0] * pages  # Child pages, and leases that end there.
+        self._users = [0] * pages  # Child pages, and allocations that end there.
         self._idle: dict[int, None] = {}  # Trie pages without users, longest unused first.
         self._filled = bytearray(pages)
         self.outputs: dict[int, np.ndarray] = {}
 
-    def lease(self, policy: str, tokens: Tokens, spare: int) -> Lease | None:
+    def allocate(self, policy: str, tokens: Tokens, spare: int) -> Allocation | None:
         """Pages for `tokens` and `spare` more, or None while the cache is too full."""
         size = self._page_size
         shared, total = len(tokens) // size, -(-(len(tokens) + spare) // size)
@@ -63,19 +63,19 @@ class PageTable:
                 key = (parent, tokens[index * size : (index + 1) * size])
                 self._page_at[key], self._key_of[page] = page, key
                 self._use(parent := page)
-        return Lease(pages, shared)
+        return Allocation(pages, shared)
 
-    def release(self, lease: Lease) -> None:
-        self._free += lease.pages[lease.shared :]
-        if lease.shared:
-            self._leave(lease.pages[lease.shared - 1])
+    def release(self, allocation: Allocation) -> None:
+        self._free += allocation.pages[allocation.shared :]
+        if allocation.shared:
+            self._leave(allocation.pages[allocation.shared - 1])
 
-    def fill(self, lease: Lease, length: int) -> int:
+    def fill(self, allocation: Allocation, length: int) -> int:
         """Marks the first `length` tokens as computed, and returns how many already were."""
         index = -(-length // self._page_size)
-        while index and not self._filled[lease.pages[index - 1]]:
+        while index and not self._filled[allocation.pages[index - 1]]:
             index -= 1
-            self._filled[lease.pages[index]] = True
+            self._filled[allocation.pages[index]] = True
         return index * self._page_size
 
     def _use(self, page: int | str) -> None:

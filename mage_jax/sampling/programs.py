@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from mage_jax.models import attention, logits
 from mage_jax.models.decoder import Attend, Decoder, Variables
-from mage_jax.rollout.records import Tokens
 from mage_jax.sampling.cache import (
     Queries,
     attend_gathered,
@@ -18,16 +17,17 @@ from mage_jax.sampling.cache import (
     attend_piecewise,
     cache_layout,
 )
-from mage_jax.sampling.drawing import Drawing, draw, shape_logits
-from mage_jax.sampling.geometry import Geometry
+from mage_jax.sampling.drawing import SamplingOptions, draw, shape_logits
+from mage_jax.sampling.shapes import SamplerShapes
+from mage_jax.tokens.requests import Tokens
 
 
 @dataclasses.dataclass(frozen=True)
-class Engine:
+class SamplerSpec:
     """What the programs are compiled for. `attention` is the config field `model.attention`."""
 
     decoder: Decoder
-    geometry: Geometry
+    shapes: SamplerShapes
     attention: str
     stop_tokens: Tokens
 
@@ -43,50 +43,50 @@ class Decoding:
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def prefill(
-    engine: Engine, variables: Variables, cache: jax.Array, rows: Queries
+    spec: SamplerSpec, variables: Variables, cache: jax.Array, rows: Queries
 ) -> tuple[jax.Array, jax.Array]:
     """Computes `rows` into the cache. Returns their hidden states [B, T, D] and the cache."""
-    backend = attention.choose_backend(engine.attention, engine.decoder.mesh)
-    return _forward(engine, variables, cache, rows, _over_copies(engine, rows, backend))
+    backend = attention.choose_backend(spec.attention, spec.decoder.mesh)
+    return _forward(spec, variables, cache, rows, _over_copies(spec, rows, backend))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def draw_open(
-    engine: Engine,
+    spec: SamplerSpec,
     variables: Variables,
     hidden: jax.Array,
     writable: jax.Array,
     uniforms: jax.Array,
-    how: Drawing,
+    options: SamplingOptions,
 ) -> tuple[jax.Array, jax.Array]:
     """A `writable` token for each hidden state, and its log-probability."""
-    head = engine.decoder.head(variables)
-    scores = logits.open_logits(hidden, head, writable, head_first=engine.geometry.unstacked)
-    return draw(scores, uniforms, how)
+    head = spec.decoder.head(variables)
+    scores = logits.open_logits(hidden, head, writable, head_first=spec.shapes.unstacked)
+    return draw(scores, uniforms, options)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def draw_choice(
-    engine: Engine,
+    spec: SamplerSpec,
     variables: Variables,
     hidden: jax.Array,
     allowed: jax.Array,
     uniforms: jax.Array,
-    how: Drawing,
+    options: SamplingOptions,
 ) -> tuple[jax.Array, jax.Array]:
     """An index into each row of `allowed` [N, C], and the log-probabilities of all its tokens."""
-    scores = logits.choice_logits(hidden, engine.decoder.head(variables), allowed)
-    return draw(scores, uniforms, how)[0], jax.nn.log_softmax(shape_logits(scores, how))
+    scores = logits.choice_logits(hidden, spec.decoder.head(variables), allowed)
+    return draw(scores, uniforms, options)[0], jax.nn.log_softmax(shape_logits(scores, options))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def decode(
-    engine: Engine,
+    spec: SamplerSpec,
     variables: Variables,
     cache: jax.Array,
     rows: Decoding,
     writable: jax.Array,
-    how: Drawing,
+    options: SamplingOptions,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Adds tokens until every row has stopped or used its budget, without leaving the device.
 
@@ -102,14 +102,14 @@ def decode(
             positions=rows.queries.positions + step,
             nodes=jnp.where(active, rows.queries.nodes + step, -1),
         )
-        if engine.geometry.paged_kernel:
-            attend = attend_paged(queries, engine.geometry, engine.decoder)
+        if spec.shapes.paged_kernel:
+            attend = attend_paged(queries, spec.shapes, spec.decoder)
         else:
-            attend = _over_copies(engine, queries, attention.plain)
-        hidden, cache = _forward(engine, variables, cache, queries, attend)
-        latest, logprob = draw_open(engine, variables, hidden, writable, rows.uniforms[step], how)
+            attend = _over_copies(spec, queries, attention.plain)
+        hidden, cache = _forward(spec, variables, cache, queries, attend)
+        latest, logprob = draw_open(spec, variables, hidden, writable, rows.uniforms[step], options)
         tokens = tokens.at[step].set(jnp.where(active, latest, -1))
-        stopped = jnp.isin(latest, jnp.array(engine.stop_tokens, jnp.int32))
+        stopped = jnp.isin(latest, jnp.array(spec.stop_tokens, jnp.int32))
         active &= ~stopped & (step + 1 < rows.budget)
         return step + 1, latest, active, tokens, logprobs.at[step].set(logprob), cache
 
@@ -119,15 +119,15 @@ def decode(
     return tokens, logprobs, cache
 
 
-def _over_copies(engine: Engine, rows: Queries, backend: attention.Backend) -> Attend:
-    if engine.geometry.piecewise:
-        return attend_piecewise(rows, engine.geometry, backend)
-    return attend_gathered(rows, engine.geometry, engine.decoder, backend)
+def _over_copies(spec: SamplerSpec, rows: Queries, backend: attention.Backend) -> Attend:
+    if spec.shapes.piecewise:
+        return attend_piecewise(rows, spec.shapes, backend)
+    return attend_gathered(rows, spec.shapes, spec.decoder, backend)
 
 
 def _forward(
-    engine: Engine, variables: Variables, cache: jax.Array, rows: Queries, attend: Attend
+    spec: SamplerSpec, variables: Variables, cache: jax.Array, rows: Queries, attend: Attend
 ) -> tuple[jax.Array, jax.Array]:
-    hidden, cache = engine.decoder.run(variables, rows.tokens, rows.positions, attend, cache)
-    where = cache_layout(engine.decoder, engine.geometry).sharding
+    hidden, cache = spec.decoder.run(variables, rows.tokens, rows.positions, attend, cache)
+    where = cache_layout(spec.decoder, spec.shapes).sharding
     return hidden, jax.lax.with_sharding_constraint(cache, where)

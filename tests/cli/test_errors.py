@@ -9,9 +9,10 @@ from pathlib import Path
 import jax
 import pytest
 
+from mage_jax.devices import hosts
 from mage_jax.learning.learner import Learner
-from mage_jax.runs import hosts, lock
-from mage_jax.runs.workdir import Workdir
+from mage_jax.workdir import lock
+from mage_jax.workdir.layout import Workdir
 from tests.commands import SMALL, call, contents, is_running, read_lines, run, train
 
 TOYS = Path(__file__).parents[1] / "rollout/toys.py"

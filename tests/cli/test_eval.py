@@ -5,8 +5,9 @@ from unittest import mock
 
 import pytest
 
-from mage_jax.runs import hosts, lock
-from mage_jax.runs.workdir import Workdir
+from mage_jax.session import opening
+from mage_jax.workdir import lock
+from mage_jax.workdir.layout import Workdir
 from tests.commands import SMALL, call, contents, read_lines, run, train
 
 ROW = {"opponent", "episode", "n", "score", "stderr", "success", "pass_at_k"}
@@ -46,7 +47,7 @@ def test_a_scripted_policy_needs_no_model():
 
 
 def test_a_scripted_policy_too_sets_jax_up_before_it_looks_for_devices():
-    with mock.patch.object(hosts, "configure_jax", wraps=hosts.configure_jax) as configure:
+    with mock.patch.object(opening, "start_up", wraps=opening.start_up) as configure:
         call("eval", SMALL, "--policy=always_bet").succeeded()
     configure.assert_called()
 

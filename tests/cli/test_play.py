@@ -4,10 +4,10 @@ import re
 import pytest
 
 from mage_jax.games.kuhn import Kuhn
-from mage_jax.rollout.chat import Codec
-from mage_jax.rollout.records import Response
-from mage_jax.runs.workdir import Workdir
 from mage_jax.sampling.sampler import Sampler
+from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.requests import Response
+from mage_jax.workdir.layout import Workdir
 from tests.commands import call, train
 from tests.rollout import toys
 
@@ -38,7 +38,7 @@ def play(workdir, monkeypatch):
 @pytest.fixture
 def dictate(workdir, monkeypatch):
     """Has the agent write these responses in turn, and returns the flags for free text."""
-    codec = Codec(Workdir(workdir).read_blueprint().chat)
+    codec = Codec(Workdir(workdir).read_spec().chat)
 
     def dictate(*texts):
         responses = (Response((*codec.encode(text), *codec.stop_tokens), ()) for text in texts)

@@ -4,12 +4,12 @@ import json
 import pytest
 from rich.console import Console
 
+from mage_jax.config.checking import freeze
 from mage_jax.evaluation.scoring import score
 from mage_jax.games.kuhn import PAPER_POOL
+from mage_jax.games.kuhn.tables import Table
 from mage_jax.population.pool import parse_pool
-from mage_jax.rollout.meta_episode import Table
-from mage_jax.rollout.records import AGENT
-from mage_jax.runs.config import freeze
+from mage_jax.rollout.contestants import AGENT
 from tests.rollout.scripts import CODEC, KUHN, dice, finish, say, script, text_of
 from tests.rollout.toys import Ladder
 

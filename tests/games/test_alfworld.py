@@ -7,15 +7,15 @@ import sys
 
 import pytest
 
+from mage_jax.config.settings import GameSettings, RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.alfworld import data, simulator
 from mage_jax.games.alfworld.game import AlfWorld
-from mage_jax.games.conformance import check_game
+from mage_jax.games.checking.checks import check_game
 from mage_jax.games.protocol import IllegalAction, Outcome
-from mage_jax.rollout.driver import GameHosts
-from mage_jax.rollout.host import Setup
-from mage_jax.rollout.records import NOBODY
-from mage_jax.settings import GameSettings, RolloutSettings
+from mage_jax.rollout.contestants import NOBODY
+from mage_jax.rollout.worker import WorkerSetup
+from mage_jax.rollout.workers import GameWorkers
 from tests.games.alfworld_helpers import (
     extract_real_games,
     needs_alfworld,
@@ -193,8 +193,8 @@ def test_the_planner_wins_real_games_through_the_game_host(real_games, split, ta
     commands = [command.replace("put ", "move ").replace(" in/on ", " to ") for command in commands]
     answer = scripts.in_turn(*(f"<think>Next.</think><action>{c}</action>" for c in commands))
     rollout = RolloutSettings(constrained=False, prompt_tokens=16384)
-    setup = Setup(GameSettings("alfworld", options), rollout, scripts.CHAT)
-    with contextlib.closing(GameHosts(setup)) as hosts:
+    setup = WorkerSetup(GameSettings("alfworld", options), rollout, scripts.CHAT)
+    with contextlib.closing(GameWorkers(setup)) as hosts:
         (meta,) = hosts.play(
             [scripts.matchup(NOBODY, (0,), held_out=True)],
             lambda requests: {key: answer(request) for key, request in requests.items()},

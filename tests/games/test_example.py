@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mage_jax.games.conformance import check_game
+from mage_jax.games.checking.checks import check_game
 from mage_jax.games.loading import load_game, load_opponent
 from tests.games.two_player import played
 

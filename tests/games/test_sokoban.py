@@ -3,7 +3,7 @@ import collections
 import pytest
 
 from mage_jax.errors import UserError
-from mage_jax.games.conformance import check_game
+from mage_jax.games.checking.checks import check_game
 from mage_jax.games.protocol import IllegalAction
 from mage_jax.games.sokoban import solver
 from mage_jax.games.sokoban.game import Sokoban

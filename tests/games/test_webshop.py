@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mage_jax.errors import UserError
-from mage_jax.games.conformance import check_game
+from mage_jax.games.checking.checks import check_game
 from mage_jax.games.protocol import IllegalAction, Outcome
 from mage_jax.games.webshop import pages, scoring, search
 from mage_jax.games.webshop.catalogue import read_catalogue

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mage_jax.learning.gradient import Objective
+from mage_jax.config.settings import LossSettings
+from mage_jax.learning.gradient import LearnerSpec
 from mage_jax.learning.packing import RowShape, make_example, pack
-from mage_jax.settings import LossSettings
 from tests import toy
 
 TEMPERATURE, KL_WEIGHT, ENTROPY_WEIGHT = 0.6, 0.3, 0.05
@@ -16,9 +16,9 @@ ROWS = RowShape(rows=2, tokens=24, chunk=4)
 CHOICES = ((7, 8, 0), (7, 9, 10, 11, 0), (7, 9, 10, 12, 0), (7, 13, 0))
 
 
-def objective(kl_weight=KL_WEIGHT, **decoder_fields):
+def learner_spec(kl_weight=KL_WEIGHT, **decoder_fields):
     loss = LossSettings(kl_weight=kl_weight)
-    return Objective(toy.decoder(**decoder_fields), loss, TEMPERATURE, "auto", ROWS.chunk)
+    return LearnerSpec(toy.decoder(**decoder_fields), loss, TEMPERATURE, "auto", ROWS.chunk)
 
 
 def scored_turns(arrays, noise=0.0):

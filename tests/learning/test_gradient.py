@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
+from mage_jax.config.settings import LossSettings
 from mage_jax.learning import gradient, update
 from mage_jax.learning.gradient import Constants
 from mage_jax.learning.packing import RowShape
-from mage_jax.settings import LossSettings
 from tests import toy
 from tests.learning import separate
 
@@ -23,12 +23,12 @@ jitted_gradient = jax.jit(gradient.gradient, static_argnums=0)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-def packed_gradient(objective, batch, arrays=MOVED):
-    decoder = objective.decoder
-    trained = toy.on_devices(decoder, arrays)[objective.collection]
+def packed_gradient(spec, batch, arrays=MOVED):
+    decoder = spec.decoder
+    trained = toy.on_devices(decoder, arrays)[spec.collection]
     constants = Constants(toy.on_devices(decoder, START)["params"], toy.WRITABLE)
     batch = update.place_batch(batch, decoder.mesh)
-    return jitted_gradient(objective, trained, constants, batch, separate.ENTROPY_WEIGHT)
+    return jitted_gradient(spec, trained, constants, batch, separate.ENTROPY_WEIGHT)
 
 
 def assert_same(ours, expected):
@@ -38,7 +38,7 @@ def assert_same(ours, expected):
 
 @pytest.fixture(scope="module")
 def on_one_device():
-    return packed_gradient(separate.objective(), separate.packed(SCORED))
+    return packed_gradient(separate.learner_spec(), separate.packed(SCORED))
 
 
 def test_packed_equals_separate_sequences(on_one_device):
@@ -51,8 +51,8 @@ def test_packed_equals_separate_sequences(on_one_device):
 def test_the_text_entropy_share_scales_the_bonus_of_free_text_alone():
     def means(share):
         settings = LossSettings(text_entropy_share=share)
-        objective = dataclasses.replace(separate.objective(), loss=settings)
-        return packed_gradient(objective, separate.packed(SCORED))[1]
+        spec = dataclasses.replace(separate.learner_spec(), loss=settings)
+        return packed_gradient(spec, separate.packed(SCORED))[1]
 
     texts = [pair for pair in SCORED if not pair[0].request.choices]
     text = separate.naive_gradient(texts, MOVED, START, "params")[1]
@@ -63,23 +63,23 @@ def test_the_text_entropy_share_scales_the_bonus_of_free_text_alone():
 
 def test_packed_equals_separate_sequences_under_lora_and_remat():
     scored = list(separate.scored_turns(ADAPTED, noise=0.7))
-    objective = separate.objective(lora_rank=toy.LORA_RANK, remat=True)
-    ours = packed_gradient(objective, separate.packed(scored), ADAPTED)
+    spec = separate.learner_spec(lora_rank=toy.LORA_RANK, remat=True)
+    ours = packed_gradient(spec, separate.packed(scored), ADAPTED)
     assert_same(ours, separate.naive_gradient(scored, ADAPTED, START, "adapter"))
 
 
 @pytest.mark.slow
 def test_remat_leaves_the_full_gradient_alone(on_one_device):
-    ours = packed_gradient(separate.objective(remat=True), separate.packed(SCORED))
+    ours = packed_gradient(separate.learner_spec(remat=True), separate.packed(SCORED))
     assert_same(ours, on_one_device)
 
 
 @pytest.mark.slow
 def test_one_long_row_gives_the_gradient_of_many_short_ones(on_one_device):
-    objective = dataclasses.replace(separate.objective(), chunk=96)
+    spec = dataclasses.replace(separate.learner_spec(), chunk=96)
     batch = separate.packed(SCORED, RowShape(1, 96, 96))
     assert batch.microbatches == 1
-    assert_same(packed_gradient(objective, batch), on_one_device)
+    assert_same(packed_gradient(spec, batch), on_one_device)
 
 
 def test_splitting_into_more_microbatches_keeps_the_gradient(on_one_device):
@@ -90,7 +90,7 @@ def test_splitting_into_more_microbatches_keeps_the_gradient(on_one_device):
     order[:used, 0] = range(used)
     spread = jax.tree.map(lambda x: x.reshape(16, *x.shape[2:])[order] if x.ndim else used, batch)
     assert_same(
-        packed_gradient(separate.objective(), jax.tree.map(np.array, spread)), on_one_device
+        packed_gradient(separate.learner_spec(), jax.tree.map(np.array, spread)), on_one_device
     )
 
 
@@ -108,7 +108,7 @@ def test_what_the_padding_holds_changes_nothing(on_one_device):
         for each in batch.targets
     )
     littered = dataclasses.replace(batch, tokens=tokens, targets=targets)
-    assert_same(packed_gradient(separate.objective(), littered), on_one_device)
+    assert_same(packed_gradient(separate.learner_spec(), littered), on_one_device)
 
 
 @pytest.mark.parametrize(
@@ -116,18 +116,20 @@ def test_what_the_padding_holds_changes_nothing(on_one_device):
 )
 def test_a_mesh_gives_the_gradient_of_one_device(on_one_device, axes):
     rows = dataclasses.replace(separate.ROWS, rows=axes[0] * axes[1])
-    ours = packed_gradient(separate.objective(mesh=toy.mesh(*axes)), separate.packed(SCORED, rows))
+    ours = packed_gradient(
+        separate.learner_spec(mesh=toy.mesh(*axes)), separate.packed(SCORED, rows)
+    )
     assert_same(ours, on_one_device)
 
 
 def test_no_array_holds_more_than_a_chunk_of_logits():
     """The backward pass included. 1009 is the vocabulary, and the size of no other axis."""
-    objective = separate.objective(
+    spec = separate.learner_spec(
         architecture=dataclasses.replace(toy.ARCHITECTURE, vocabulary=1009)
     )
-    params = update.state_layout(objective).trained
+    params = update.state_layout(spec).trained
     constants = Constants(params, np.ones(1009, bool))
-    program = jitted_gradient.lower(objective, params, constants, separate.packed(SCORED), 0.0)
+    program = jitted_gradient.lower(spec, params, constants, separate.packed(SCORED), 0.0)
     shapes = [
         each.split("x") for each in set(re.findall(r"tensor<([\dx]+)x\w+>", program.as_text()))
     ]

@@ -8,12 +8,12 @@ import numpy as np
 import optax
 import pytest
 
+from mage_jax.config.settings import LossSettings, OptimizerSettings, Settings
 from mage_jax.errors import RunError
 from mage_jax.learning import update
 from mage_jax.learning.gradient import Constants
 from mage_jax.learning.learner import Learner
 from mage_jax.learning.packing import make_example
-from mage_jax.settings import LossSettings, OptimizerSettings, Settings
 from tests import toy
 from tests.learning import separate
 
@@ -23,20 +23,20 @@ OPTIMIZER = OptimizerSettings(weight_decay=0.1, max_gradient_norm=5.0)
 RATES = update.Rates(1e-3, separate.ENTROPY_WEIGHT)
 
 
-def make_learner(arrays=START, objective=None):
-    objective = objective or separate.objective()
-    trained, starting = (toy.on_devices(objective.decoder, arrays)["params"] for _ in range(2))
-    state = update.initial_state(objective, trained)
-    return Learner(objective, OPTIMIZER, separate.ROWS, state, Constants(starting, toy.WRITABLE))
+def make_learner(arrays=START, spec=None):
+    spec = spec or separate.learner_spec()
+    trained, starting = (toy.on_devices(spec.decoder, arrays)["params"] for _ in range(2))
+    state = update.initial_state(spec, trained)
+    return Learner(spec, OPTIMIZER, separate.ROWS, state, Constants(starting, toy.WRITABLE))
 
 
 def examples(scored=SCORED, scale=1.0):
     return [make_example(turn, scale * advantage) for turn, advantage in scored]
 
 
-def sampled(engine, arrays):
+def sampled(spec, arrays):
     requests = [dataclasses.replace(turn.request, seed=n) for n, (turn, _) in enumerate(SCORED)]
-    responses = toy.sample(engine, arrays, requests, separate.TEMPERATURE)
+    responses = toy.sample(spec, arrays, requests, separate.TEMPERATURE)
     return [
         (dataclasses.replace(turn, response=response), advantage)
         for (turn, advantage), response in zip(SCORED, responses, strict=True)
@@ -66,14 +66,14 @@ def test_steps_match_optax_adamw_with_clipping():
 
 def test_the_learner_scores_tokens_as_the_sampler_drew_them():
     """At temperature 0.6, in free text with masked ids, and among choices."""
-    metrics = make_learner().learn([examples(sampled(toy.engine(), START))], RATES)
+    metrics = make_learner().learn([examples(sampled(toy.sampler_spec(), START))], RATES)
     assert metrics["logprob_gap"] < 1e-4
     assert metrics["clip_fraction"] == 0 and metrics["kl"] < 1e-8
 
 
 def test_the_gap_shows_a_sampler_with_other_weights():
     other = toy.variables(toy.decoder(), seed=1)
-    metrics = make_learner().learn([examples(sampled(toy.engine(), other))], RATES)
+    metrics = make_learner().learn([examples(sampled(toy.sampler_spec(), other))], RATES)
     assert metrics["logprob_gap"] > metrics["logprob_gap_mean"] > 0.1
 
 
@@ -84,7 +84,7 @@ def test_the_gap_is_that_of_the_first_minibatch():
 
 def test_rescoring_replaces_the_old_logprobs_and_keeps_the_samplers():
     learner, noisy = make_learner(), separate.packed(separate.scored_turns(START, noise=1.0))
-    batch = update.rescore(learner.objective, learner.state.trained, learner.constants, noisy)
+    batch = update.rescore(learner.spec, learner.state.trained, learner.constants, noisy)
     exact = separate.packed(SCORED)
     for ours, before, expected in zip(batch.targets, noisy.targets, exact.targets, strict=True):
         real = expected.weight > 0
@@ -96,7 +96,7 @@ def test_rescoring_replaces_the_old_logprobs_and_keeps_the_samplers():
 @pytest.mark.slow
 def test_recomputed_logprobs_train_like_exact_ones():
     loss = LossSettings(kl_weight=separate.KL_WEIGHT, recompute_logprobs=True)
-    learner = make_learner(objective=dataclasses.replace(separate.objective(), loss=loss))
+    learner = make_learner(spec=dataclasses.replace(separate.learner_spec(), loss=loss))
     ours = learner.learn([examples(separate.scored_turns(START, noise=1.0))] * 2, RATES)
     expected = make_learner().learn([examples()] * 2, RATES)
     assert ours["logprob_gap"] > 1
@@ -116,7 +116,7 @@ def test_a_batch_with_every_token_masked_has_no_gradient():
     masked = tuple(dataclasses.replace(each, weight=0 * each.weight) for each in batch.targets)
     batch = update.place_batch(dataclasses.replace(batch, targets=masked), toy.mesh())
     state, metrics = update.update(
-        learner.objective, OPTIMIZER, learner.state, learner.constants, batch, RATES
+        learner.spec, OPTIMIZER, learner.state, learner.constants, batch, RATES
     )
     assert metrics["loss"] == metrics["grad_norm"] == 0
     assert np.isfinite(toy.flat(state)).all()
@@ -150,7 +150,7 @@ def test_later_steps_compile_nothing():
 
 @pytest.fixture(scope="module")
 def in_bfloat16():
-    return separate.objective(kl_weight=0.0, dtype=jnp.bfloat16)
+    return separate.learner_spec(kl_weight=0.0, dtype=jnp.bfloat16)
 
 
 def test_bfloat16_arithmetic_does_not_swallow_small_updates(in_bfloat16):
@@ -166,7 +166,7 @@ def test_bfloat16_arithmetic_does_not_swallow_small_updates(in_bfloat16):
 
 
 def test_sampler_and_learner_stay_close_in_bfloat16(in_bfloat16):
-    scored = sampled(toy.engine(in_bfloat16.decoder), START)
+    scored = sampled(toy.sampler_spec(in_bfloat16.decoder), START)
     metrics = make_learner(START, in_bfloat16).learn([examples(scored)], RATES)
     assert metrics["logprob_gap_mean"] < 0.05
     for turn, _ in scored:

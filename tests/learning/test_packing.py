@@ -3,12 +3,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mage_jax.learning.advantages import Credit
+from mage_jax.config.settings import LearnerSettings
+from mage_jax.credit.advantages import Credit
 from mage_jax.learning.minibatches import minibatches
 from mage_jax.learning.packing import Counts, RowShape, make_example, pack
-from mage_jax.settings import LearnerSettings
 from tests import toy
-from tests.learning.turns import meta_episode
+from tests.credit.turns import meta_episode
 
 CHOICES = ((1, 0), (2, 1, 1, 0), (2, 1, 2, 0))
 CHOSEN = {(1, 0): [0], (2, 1, 1, 0): [0, 2], (2, 1, 2, 0): [0, 2]}  # The places of real choices.

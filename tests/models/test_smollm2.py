@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from mage_jax.config.settings import RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.kuhn import Kuhn
 from mage_jax.models import hub
-from mage_jax.rollout.chat import Codec
 from mage_jax.rollout.prompts import Prompter, encode_prompt
 from mage_jax.rollout.records import Recollection
-from mage_jax.settings import RolloutSettings
+from mage_jax.tokens.chat import Codec
 from tests.models.checkpoints import logits_of
 
 

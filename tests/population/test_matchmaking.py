@@ -3,16 +3,16 @@ import itertools
 
 import pytest
 
+from mage_jax.config.checking import freeze
 from mage_jax.population.matchmaking import training_matchups
 from mage_jax.population.pool import parse_pool
-from mage_jax.runs.config import freeze
 
-POOL = parse_pool(["a", "b", "c"])
+WHOLE_POOL = parse_pool(["a", "b", "c"])
 
 
 def groups(step=1, seats=2, seed=0, mixed=False, **rollout):
     settings = freeze({"seed": seed, "rollout": rollout, "population": {"mixed_groups": mixed}})
-    matchups = training_matchups(settings, POOL, seats, step)
+    matchups = training_matchups(settings, WHOLE_POOL, seats, step)
     return [list(members) for _, members in itertools.groupby(matchups, lambda each: each.group)]
 
 
@@ -62,5 +62,7 @@ def test_in_the_long_run_every_opponent_is_met_equally_in_each_seat(count):
 
 def test_a_mixed_group_holds_the_whole_pool_on_the_same_deals():
     for group in groups(mixed=True, group_size=6):
-        assert collections.Counter(matchup.opponent for matchup in group) == dict.fromkeys(POOL, 2)
+        assert collections.Counter(matchup.opponent for matchup in group) == dict.fromkeys(
+            WHOLE_POOL, 2
+        )
         assert len({(matchup.seat, matchup.starts) for matchup in group}) == 1

@@ -5,15 +5,16 @@ import numpy as np
 import pytest
 
 from mage_jax import Outcome
+from mage_jax.config.settings import PopulationSettings
 from mage_jax.population.membership import Member, Population
-from mage_jax.population.pool import MIRROR, contestant, fixed_part, parse_pool, snapshot
+from mage_jax.population.pool import fixed_part, parse_pool
 from mage_jax.population.ratings import rate
+from mage_jax.rollout.contestants import MIRROR, Script, Snapshot
 from mage_jax.rollout.records import Matchup, MetaEpisode
-from mage_jax.settings import PopulationSettings
 
 
 def played(step, *scores):
-    matchup = Matchup(0, snapshot(step), 0, (), 0, 0)
+    matchup = Matchup(0, Snapshot(step), 0, (), 0, 0)
     return MetaEpisode(matchup, (), tuple(Outcome(score=score) for score in scores), ())
 
 
@@ -43,8 +44,8 @@ def test_matchmaking_gives_each_snapshot_its_share_in_the_long_run(matchmaking, 
 def test_snapshots_share_their_weight_beside_the_scripts():
     pool = parse_pool(["random=2", "snapshots=1", "mirror=1"])
     population = Population((Member(0, 0.75), Member(5, 0.0), Member(9, 0.25)))
-    random = contestant("random")
-    expected = {random: 0.5, MIRROR: 0.25, snapshot(0): 0.1875, snapshot(9): 0.0625}
+    random = Script("random")
+    expected = {random: 0.5, MIRROR: 0.25, Snapshot(0): 0.1875, Snapshot(9): 0.0625}
     assert population.fill(pool) == expected
     assert fixed_part(pool) == {random: 1.0}
 

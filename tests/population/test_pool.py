@@ -5,7 +5,7 @@ import pytest
 
 from mage_jax import UserError
 from mage_jax.population.pool import draw_opponents, parse_pool
-from mage_jax.rollout.records import NOBODY
+from mage_jax.rollout.contestants import NOBODY
 
 
 def shares(entries):

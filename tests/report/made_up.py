@@ -5,8 +5,9 @@ import gzip
 import json
 import re
 
-from mage_jax.runs import config
-from mage_jax.runs.workdir import Workdir
+from mage_jax.config.checking import freeze
+from mage_jax.config.overrides import override
+from mage_jax.workdir.layout import Workdir
 from tests.commands import call, get_config
 
 YARDSTICKS = {"memoryless": [0.125, 0.125], "best_possible": [0.125, 0.25]}
@@ -15,7 +16,7 @@ YARDSTICKS = {"memoryless": [0.125, 0.125], "best_possible": [0.125, 0.25]}
 def make_run(folder, scores=None, metrics=(), **overrides):
     """`scores` has a score for each episode, by evaluated step. `a__b` overrides the field a.b."""
     texts = {name.replace("__", "."): str(value) for name, value in overrides.items()}
-    Workdir(folder).write_settings(config.freeze(config.override(get_config(), texts)))
+    Workdir(folder).write_settings(freeze(override(get_config(), texts)))
     write_lines(folder / "metrics.jsonl", ({"step": n, **row} for n, row in enumerate(metrics, 1)))
     evaluations = (evaluation(step, each) for step, each in (scores or {}).items())
     write_lines(folder / "evaluations.jsonl", evaluations)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from mage_jax.report import transcripts
-from mage_jax.runs import storage
+from mage_jax.workdir import storage
 from tests.commands import call, contents, read_lines, train
 from tests.report.made_up import Page, make_run, meta_episode, write_transcripts
 

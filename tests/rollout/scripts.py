@@ -3,12 +3,14 @@
 import contextlib
 import random
 
+from mage_jax.config.settings import RolloutSettings
 from mage_jax.games.loading import load_game
 from mage_jax.models.tiny import tiny_chat
-from mage_jax.rollout.chat import Codec
-from mage_jax.rollout.meta_episode import Table
-from mage_jax.rollout.records import Contestant, Matchup, Response
-from mage_jax.settings import RolloutSettings
+from mage_jax.rollout.contestants import Script
+from mage_jax.rollout.meta_episode import MetaEpisodeRunner
+from mage_jax.rollout.records import Matchup
+from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.requests import Response
 
 CHAT = tiny_chat([], [])  # A token for each character.
 CODEC = Codec(CHAT)
@@ -18,7 +20,7 @@ JACK_QUEEN, JACK_KING, QUEEN_JACK, QUEEN_KING, KING_JACK, KING_QUEEN = range(6)
 
 
 def script(name):
-    return Contestant(name, scripted=True)
+    return Script(name)
 
 
 def matchup(opponent="always_bet", starts=(KING_JACK,) * 3, seat=0, **changes):
@@ -77,4 +79,4 @@ def finish(playing, sampler):
 
 
 def play(pairing, sampler=bettor, game=KUHN, codec=CODEC, **rollout):
-    return finish(Table(game, RolloutSettings(**rollout), codec).play(pairing), sampler)
+    return finish(MetaEpisodeRunner(game, RolloutSettings(**rollout), codec).play(pairing), sampler)

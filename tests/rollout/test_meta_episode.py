@@ -6,8 +6,10 @@ import pytest
 from mage_jax import Outcome
 from mage_jax.learning.packing import make_example
 from mage_jax.models.tiny import tiny_chat
-from mage_jax.rollout.chat import Codec
-from mage_jax.rollout.records import NOBODY, Contestant, Recollection, Response
+from mage_jax.rollout.contestants import NOBODY, CurrentPolicy
+from mage_jax.rollout.records import Recollection
+from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.requests import Response
 from tests.rollout.scripts import (
     CHAT,
     JACK_KING,
@@ -25,7 +27,7 @@ from tests.rollout.scripts import (
 )
 from tests.rollout.toys import Ladder
 
-RIVAL = Contestant("rival", scripted=False)
+RIVAL = CurrentPolicy("rival")
 BET, PASS = "<action>bet</action>", "<action>pass</action>"
 either_form = pytest.mark.parametrize("constrained", [True, False], ids=["constrained", "free"])
 

@@ -4,16 +4,16 @@ import pytest
 import tokenizers
 
 from mage_jax import UserError
+from mage_jax.config.settings import RolloutSettings
 from mage_jax.models.tiny import tiny_chat
-from mage_jax.rollout.chat import ChatFormat, Codec
-from mage_jax.rollout.prompts import Wording, encode_choices, encode_prompt
-from mage_jax.rollout.records import allowed_tokens
-from mage_jax.rollout.rehearsal import check_budgets, rehearse
-from mage_jax.runs.metrics import play_metrics
-from mage_jax.settings import RolloutSettings
+from mage_jax.rollout.probing import check_budgets, probe_game
+from mage_jax.rollout.prompts import PromptText, encode_choices, encode_prompt
+from mage_jax.tokens.chat import ChatFormat, Codec
+from mage_jax.tokens.requests import allowed_tokens
+from mage_jax.tracking.metrics import play_metrics
 from tests.rollout.scripts import CODEC, KUHN, in_turn, matchup, play, text_of
 
-WORDING = Wording("R", (("m1", "n1"), ("m2",)), "H", ("e1", "e2", "e3", "e4"), ("S",))
+WORDING = PromptText("R", (("m1", "n1"), ("m2",)), "H", ("e1", "e2", "e3", "e4"), ("S",))
 
 
 @pytest.mark.parametrize(
@@ -56,14 +56,14 @@ def test_dropped_memory_is_counted_in_the_metrics():
 )
 def test_a_rehearsal_finds_an_impossible_budget(rollout, field):
     with pytest.raises(UserError, match=f"rollout.{field}"):
-        check_budgets(rehearse(KUHN, rollout, 8), rollout, CODEC)
+        check_budgets(probe_game(KUHN, rollout, 8), rollout, CODEC)
 
 
 def test_shared_text_is_shared_ids_even_where_a_token_could_span_two_lines():
     codec = Codec(tiny_chat([], ["e1\ne2"]))
     assert len(codec.encode("e1\ne2")) == 1
-    short, _ = encode_prompt(Wording("R", (), "H", ("e1",), ()), codec, 99)
-    long, _ = encode_prompt(Wording("R", (), "H", ("e1", "e2"), ()), codec, 99)
+    short, _ = encode_prompt(PromptText("R", (), "H", ("e1",), ()), codec, 99)
+    long, _ = encode_prompt(PromptText("R", (), "H", ("e1", "e2"), ()), codec, 99)
     assert long[: len(short) - 1] == short[:-1]
 
 
@@ -98,15 +98,15 @@ def test_a_note_that_spells_the_delimiter_stays_text():
 
 
 def test_a_constrained_note_may_hold_no_control_token_but_may_stop(byte_codec):
-    assert list(byte_codec.open_tokens(RolloutSettings())) == [*range(256), 257]
-    assert list(byte_codec.open_tokens(RolloutSettings(constrained=False))) == [*range(259)]
+    assert list(byte_codec.open_tokens(constrained=True)) == [*range(256), 257]
+    assert list(byte_codec.open_tokens(constrained=False)) == [*range(259)]
 
 
 def test_note_words_must_be_single_tokens():
     words = RolloutSettings(note_words=("b", "a"))
-    assert CODEC.decode(CODEC.open_tokens(words)) == "ab"
+    assert CODEC.decode(CODEC.open_tokens(True, words.note_words)) == "ab"
     with pytest.raises(UserError, match="'ab' is not one token"):
-        CODEC.open_tokens(RolloutSettings(note_words=("ab",)))
+        CODEC.open_tokens(True, ("ab",))
 
 
 def test_the_allowed_tokens_spell_exactly_the_choices():

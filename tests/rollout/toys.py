@@ -50,17 +50,17 @@ class Ladder(Game):
 
 
 class Faulty(Ladder):
-    """Goes wrong in a game host, but not in the rehearsal that comes before a run.
+    """Goes wrong in a game worker, but not in the probing that comes before a run.
 
     Args:
-      pid_file: Where the game host writes its process id, just before it goes wrong.
+      pid_file: Where the game worker writes its process id, just before it goes wrong.
     """
 
     def __init__(self, fault, pid_file=""):
         self._fault, self._pid_file = fault, pid_file
 
     def before_move(self):
-        if "mage_jax.runs" in sys.modules:
+        if "mage_jax.session" in sys.modules:
             return
         if self._pid_file:
             Path(f"{self._pid_file}.partial").write_text(str(os.getpid()))

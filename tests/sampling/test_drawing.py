@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mage_jax.models.logits import FORBIDDEN
-from mage_jax.sampling.drawing import Drawing, draw
+from mage_jax.sampling.drawing import SamplingOptions, draw
 
 DRAWS = 2000
 EVENLY = np.float32((np.arange(DRAWS) + 0.5) / DRAWS)
@@ -20,13 +20,13 @@ def drawn(how, chances=CHANCES, uniforms=EVENLY):
 @pytest.mark.parametrize(
     ("how", "odds"),
     [
-        (Drawing(1.0), [1, 4, 2, 3]),
-        (Drawing(0.5), [1, 16, 4, 9]),
-        (Drawing(1.0, top_k=3), [0, 4, 2, 3]),
-        (Drawing(1.0, top_p=0.75), [0, 4, 2, 3]),
-        (Drawing(0.5, top_p=0.75), [0, 16, 0, 9]),
-        (Drawing(1.0, top_k=3, top_p=0.75), [0, 4, 0, 3]),  # 7/9 of what top-k has left.
-        (Drawing(1.0, top_k=1000, top_p=1e-6), [0, 1, 0, 0]),
+        (SamplingOptions(1.0), [1, 4, 2, 3]),
+        (SamplingOptions(0.5), [1, 16, 4, 9]),
+        (SamplingOptions(1.0, top_k=3), [0, 4, 2, 3]),
+        (SamplingOptions(1.0, top_p=0.75), [0, 4, 2, 3]),
+        (SamplingOptions(0.5, top_p=0.75), [0, 16, 0, 9]),
+        (SamplingOptions(1.0, top_k=3, top_p=0.75), [0, 4, 0, 3]),  # 7/9 of what top-k has left.
+        (SamplingOptions(1.0, top_k=1000, top_p=1e-6), [0, 1, 0, 0]),
     ],
 )
 def test_tokens_come_as_often_as_their_reported_probability(how, odds):
@@ -38,11 +38,11 @@ def test_tokens_come_as_often_as_their_reported_probability(how, odds):
 
 
 def test_greedy_takes_the_first_of_the_best_tokens():
-    tokens, logprobs = drawn(Drawing(0.0), [0.1, 0.4, 0.1, 0.4])
+    tokens, logprobs = drawn(SamplingOptions(0.0), [0.1, 0.4, 0.1, 0.4])
     assert set(tokens) == {127}
     np.testing.assert_allclose(logprobs, np.log(0.4), rtol=1e-5)
 
 
 def test_the_extreme_uniforms_never_draw_a_forbidden_token():
-    tokens, _ = drawn(Drawing(1.0), uniforms=np.float32([0, 1 - 2**-24]))
+    tokens, _ = drawn(SamplingOptions(1.0), uniforms=np.float32([0, 1 - 2**-24]))
     assert set(tokens) == {3, 299}

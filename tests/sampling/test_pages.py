@@ -5,15 +5,15 @@ from mage_jax.sampling.pages import SCRATCH_PAGE, PageTable
 
 PAGES = 12
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=9).map(tuple)
-leases = st.tuples(st.sampled_from(["agent", "snapshot"]), prompts, st.integers(0, 4))
+allocations = st.tuples(st.sampled_from(["agent", "snapshot"]), prompts, st.integers(0, 4))
 releases = st.integers(0, 5)
 
 
 def cached_tokens(table, tokens, policy="agent"):
     """Uses `tokens` once, and returns how many of them were already computed."""
-    lease = table.lease(policy, tokens, 0)
-    found = table.fill(lease, len(tokens))
-    table.release(lease)
+    allocation = table.allocate(policy, tokens, 0)
+    found = table.fill(allocation, len(tokens))
+    table.release(allocation)
     return found
 
 
@@ -32,7 +32,7 @@ def test_the_longest_unused_prefix_is_evicted_first():
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
-@given(st.integers(1, 3), st.lists(leases | releases, min_size=10, max_size=40))
+@given(st.integers(1, 3), st.lists(allocations | releases, min_size=10, max_size=40))
 def test_pages_keep_their_contents_while_leased_and_none_leaks(size, steps):
     """`contents` plays the cache: it says whose prefix was last computed into each page."""
     table, held, contents = PageTable(PAGES, size), [], {}
@@ -47,17 +47,17 @@ def test_pages_keep_their_contents_while_leased_and_none_leaks(size, steps):
             for start in range(0, len(tokens) + spare, size)
         ]
         in_use = {content for _, each in held for content in each}
-        lease = table.lease(policy, tokens, spare)
-        assert (lease is None) == (len(in_use | set(wanted)) > PAGES - 1)
-        if lease:
-            assert SCRATCH_PAGE not in lease.pages
-            first = table.fill(lease, len(tokens)) // size
-            contents.update(zip(lease.pages[first:], wanted[first:], strict=True))
-            held.append((lease, wanted))
-        for lease, wanted in held:
-            assert [contents[page] for page in lease.pages] == wanted
+        allocation = table.allocate(policy, tokens, spare)
+        assert (allocation is None) == (len(in_use | set(wanted)) > PAGES - 1)
+        if allocation:
+            assert SCRATCH_PAGE not in allocation.pages
+            first = table.fill(allocation, len(tokens)) // size
+            contents.update(zip(allocation.pages[first:], wanted[first:], strict=True))
+            held.append((allocation, wanted))
+        for allocation, wanted in held:
+            assert [contents[page] for page in allocation.pages] == wanted
 
-    for lease, _ in held:
-        table.release(lease)
-    everything = table.lease("other", (0,), (PAGES - 1) * size - 1)
+    for allocation, _ in held:
+        table.release(allocation)
+    everything = table.allocate("other", (0,), (PAGES - 1) * size - 1)
     assert sorted(everything.pages) == list(range(1, PAGES))

@@ -8,7 +8,7 @@ import pytest
 from mage_jax import seeds
 from mage_jax.sampling import cache
 from mage_jax.sampling.batches import Span, decode_batch, prefill_batches
-from mage_jax.sampling.drawing import Drawing
+from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from tests import toy
 
@@ -38,9 +38,9 @@ def assert_uncached(requests, responses, arrays=AGENT, temperature=1.0, shape=to
 
 @pytest.mark.parametrize(("page_size", "piecewise"), [(1, True), (4, True), (4, False)])
 def test_cached_equals_uncached(page_size, piecewise):
-    engine = toy.engine(page_size=page_size, piecewise=piecewise)
+    spec = toy.sampler_spec(page_size=page_size, piecewise=piecewise)
     requests = mixed_requests()
-    responses = toy.sample(engine, AGENT, requests, temperature=0.6)
+    responses = toy.sample(spec, AGENT, requests, temperature=0.6)
     assert_uncached(requests, responses, temperature=0.6)
 
 
@@ -48,72 +48,75 @@ def test_cached_equals_uncached(page_size, piecewise):
 def test_decoding_over_unstacked_weights_in_pieces_equals_uncached(rank, monkeypatch):
     monkeypatch.setattr(cache, "_PIECE_BYTES", 2**14)  # Two rows at a time.
     model = toy.decoder(lora_rank=rank)
-    sampler, requests = Sampler(toy.engine(model, unstacked=True), toy.WRITABLE), mixed_requests()
+    sampler, requests = (
+        Sampler(toy.sampler_spec(model, unstacked=True), toy.WRITABLE),
+        mixed_requests(),
+    )
     for arrays in (toy.variables(model, seed) for seed in (0, 1)):
-        with sampler.serving({"agent": arrays}, Drawing(1.0)):
-            assert_uncached(requests, sampler.complete(requests), arrays)
+        scheduler = sampler.serving({"agent": arrays}, SamplingOptions(1.0))
+        assert_uncached(requests, scheduler.complete(requests), arrays)
 
 
 @pytest.mark.parametrize("page_size", [1, 4])
 def test_a_prompt_longer_than_a_prefill_call_is_computed_in_chunks(page_size):
     prompts = [RULES + toy.words(seed, length) for seed, length in [(1, 11), (2, 12), (3, 70)]]
     requests = [toy.request(prompt, 1, seed) for seed, prompt in enumerate(prompts)]
-    assert_uncached(requests, toy.sample(toy.engine(page_size=page_size), AGENT, requests))
+    assert_uncached(requests, toy.sample(toy.sampler_spec(page_size=page_size), AGENT, requests))
 
 
 def test_short_turns_on_long_unrelated_contexts_share_a_prefill_call():
-    engine = toy.engine(prefill_rows=1, least_tokens=4, least_rows=16)
+    spec = toy.sampler_spec(prefill_rows=1, least_tokens=4, least_rows=16)
     spans = [Span((5,) * 63, 60, list(range(64 * row, 64 * row + 63))) for row in range(5)]
-    calls = prefill_batches(spans, engine.geometry)
+    calls = prefill_batches(spans, spec.shapes)
     assert [rows.tokens.shape for rows, _ in calls] == [(4, 4), (1, 16)]
 
-    sampler = Sampler(engine, toy.WRITABLE)
-    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
-        for length in (45, 48):
-            requests = [toy.request(toy.words(seed, 48)[:length], 1, seed) for seed in range(5)]
-            assert_uncached(requests, sampler.complete(requests))
+    sampler = Sampler(spec, toy.WRITABLE)
+    scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
+    for length in (45, 48):
+        requests = [toy.request(toy.words(seed, 48)[:length], 1, seed) for seed in range(5)]
+        assert_uncached(requests, scheduler.complete(requests))
 
 
 @pytest.mark.parametrize(("page_size", "computed"), [(1, [21 + 8 * 2, 3]), (4, [20 + 8 * 3, 6])])
 def test_a_prefix_is_computed_once_across_a_group_and_across_turns(page_size, computed):
-    sampler = Sampler(toy.engine(page_size=page_size), toy.WRITABLE)
+    sampler = Sampler(toy.sampler_spec(page_size=page_size), toy.WRITABLE)
     first = [toy.request((*RULES, 2 + member, 5), 2, member) for member in range(8)]
     second = [toy.request((*first[3].prompt, 6, 7, 8), 2)]
-    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
-        assert_uncached(first, sampler.complete(first))
-        before = sampler.usage.prefilled
-        assert_uncached(second, sampler.complete(second))
-    assert [before, sampler.usage.prefilled - before] == computed
+    scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
+    assert_uncached(first, scheduler.complete(first))
+    before = scheduler.usage.prefilled
+    assert_uncached(second, scheduler.complete(second))
+    assert [before, scheduler.usage.prefilled - before] == computed
 
 
 def test_a_prompt_that_comes_again_is_not_computed_again_unless_its_pages_have_gone():
-    sampler, prefilled = Sampler(toy.engine(pages=26), toy.WRITABLE), []
-    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
-        for seed, prompt in enumerate([RULES, RULES, toy.words(3, 24), RULES]):
-            requests = [toy.request(prompt, 2, seed)]
-            assert_uncached(requests, sampler.complete(requests))
-            prefilled.append(sampler.usage.prefilled)
+    sampler, prefilled = Sampler(toy.sampler_spec(pages=26), toy.WRITABLE), []
+    scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
+    for seed, prompt in enumerate([RULES, RULES, toy.words(3, 24), RULES]):
+        requests = [toy.request(prompt, 2, seed)]
+        assert_uncached(requests, scheduler.complete(requests))
+        prefilled.append(scheduler.usage.prefilled)
     assert np.diff(prefilled, prepend=0).tolist() == [21, 0, 24, 21]
 
 
 @pytest.mark.parametrize("page_size", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_rows_that_decode_over_one_copy_of_a_prompt_do_not_see_each_other(page_size):
-    engine, prompt = toy.engine(page_size=page_size), toy.words(4, 130)
+    spec, prompt = toy.sampler_spec(page_size=page_size), toy.words(4, 130)
     shared = list(range(1, 128 // page_size + 1))
     spans = [Span(prompt, 128, [*shared, 200 + row]) for row in range(7)]
-    assert decode_batch(spans, engine.geometry).tokens.shape == (1, 8)
+    assert decode_batch(spans, spec.shapes).tokens.shape == (1, 8)
 
     requests = [toy.request(prompt + toy.words(seed, seed % 3), 5, seed) for seed in range(7)]
-    assert_uncached(requests, toy.sample(engine, AGENT, requests))
+    assert_uncached(requests, toy.sample(spec, AGENT, requests))
 
 
 def test_requests_wait_for_a_small_cache_and_get_the_same_answers():
     requests = mixed_requests() * 2
     requests[6:6] = [toy.request(toy.words(seed, 30), 9, seed) for seed in (7, 8)]
-    sampler = Sampler(toy.engine(page_size=4, pages=13), toy.WRITABLE)
-    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
-        assert_uncached(requests, sampler.complete(requests))
-    assert sampler.usage.offered_slots > 0
+    sampler = Sampler(toy.sampler_spec(page_size=4, pages=13), toy.WRITABLE)
+    scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
+    assert_uncached(requests, scheduler.complete(requests))
+    assert scheduler.usage.offered_slots > 0
 
 
 def test_requests_that_arrive_in_mid_decoding_get_the_uncached_answers():
@@ -124,28 +127,28 @@ def test_requests_that_arrive_in_mid_decoding_get_the_uncached_answers():
         prompt += toy.words(seed, random.integers(9))
         choices = CHOICES if seed % 3 == 0 else ()
         requests.append(toy.request(prompt, int(random.integers(1, 12)), seed, choices))
-    sampler = Sampler(toy.engine(page_size=4, pages=13), toy.WRITABLE)
-    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
-        for first in range(0, 600, 2):
-            responses |= sampler.round(dict(list(enumerate(requests))[first : first + 2]))
+    sampler = Sampler(toy.sampler_spec(page_size=4, pages=13), toy.WRITABLE)
+    scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
+    for first in range(0, 600, 2):
+        responses |= scheduler.round(dict(list(enumerate(requests))[first : first + 2]))
     assert_uncached(requests, [responses[key] for key in range(len(requests))])
 
 
 def test_each_policy_has_its_own_cache_and_none_outlives_its_weights():
-    sampler = Sampler(toy.engine(), toy.WRITABLE)
+    sampler = Sampler(toy.sampler_spec(), toy.WRITABLE)
     ours, theirs = ([toy.request(RULES, policy=name)] for name in ("agent", "snapshot"))
     for agent, snapshot in [(AGENT, SNAPSHOT), (SNAPSHOT, AGENT)]:
-        with sampler.serving({"agent": agent, "snapshot": snapshot}, Drawing(1.0)):
-            responses = sampler.complete(ours + theirs)
+        scheduler = sampler.serving({"agent": agent, "snapshot": snapshot}, SamplingOptions(1.0))
+        responses = scheduler.complete(ours + theirs)
         assert_uncached(ours, responses[:1], agent)
         assert_uncached(theirs, responses[1:], snapshot)
 
 
 def test_each_stop_token_ends_a_response_and_is_kept():
     requests = [toy.request((5,), 8, seed) for seed in range(64)]
-    sampler = Sampler(toy.engine(), np.arange(64) < 8)
-    with sampler.serving({"agent": AGENT}, Drawing(100.0)):
-        responses = [response.tokens for response in sampler.complete(requests)]
+    sampler = Sampler(toy.sampler_spec(), np.arange(64) < 8)
+    scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(100.0))
+    responses = [response.tokens for response in scheduler.complete(requests)]
     assert {tokens[-1] for tokens in responses if len(tokens) < 8} == {0, 1}
     assert {len(tokens) for tokens in responses} >= {1, 2, 8}
     assert not {token for tokens in responses for token in tokens[:-1]} & {0, 1}
@@ -153,13 +156,13 @@ def test_each_stop_token_ends_a_response_and_is_kept():
 
 def test_ids_beyond_the_tokenizer_are_never_written():
     requests = [toy.request(RULES, 8, seed) for seed in range(96)]
-    responses = toy.sample(toy.engine(), AGENT, requests, temperature=100.0)
+    responses = toy.sample(toy.sampler_spec(), AGENT, requests, temperature=100.0)
     assert max(token for response in responses for token in response.tokens) == 59
 
 
 def test_greedy_decoding_follows_the_likeliest_tokens():
     requests = mixed_requests()
-    responses = toy.sample(toy.engine(), AGENT, requests, temperature=0.0)
+    responses = toy.sample(toy.sampler_spec(), AGENT, requests, temperature=0.0)
     for request, response in zip(requests, responses, strict=True):
         best = toy.naive_distributions(AGENT, request, response.tokens).argmax(axis=1)
         assert response.tokens == tuple(best)
@@ -168,7 +171,7 @@ def test_greedy_decoding_follows_the_likeliest_tokens():
 def test_dictated_choices_are_scored_and_their_chances_add_up_to_one():
     request = toy.request(RULES, choices=CHOICES)
     requests = [dataclasses.replace(request, dictated=choice) for choice in CHOICES]
-    responses = toy.sample(toy.engine(), AGENT, requests, temperature=0.6)
+    responses = toy.sample(toy.sampler_spec(), AGENT, requests, temperature=0.6)
     assert tuple(response.tokens for response in responses) == CHOICES
     for response in responses:
         expected = toy.naive_logprobs(AGENT, request, response.tokens, 0.6)
@@ -177,7 +180,7 @@ def test_dictated_choices_are_scored_and_their_chances_add_up_to_one():
 
 
 def test_a_lone_choice_needs_no_model():
-    (response,) = toy.sample(toy.engine(), None, [toy.request(RULES, choices=((7, 8, 0),))])
+    (response,) = toy.sample(toy.sampler_spec(), None, [toy.request(RULES, choices=((7, 8, 0),))])
     assert (response.tokens, response.logprobs) == ((7, 8, 0), (0.0, 0.0, 0.0))
 
 
@@ -185,24 +188,24 @@ def test_finished_rows_are_refilled_while_requests_wait():
     """With the default round of 16 tokens, and responses of 20 to 200 tokens."""
     limits = np.random.default_rng(0).permutation(np.linspace(20, 200, 32, dtype=int)).tolist()
     requests = [toy.request((5,), limit, seed) for seed, limit in enumerate(limits)]
-    engine = toy.engine(page_size=16, round_tokens=16, least_tokens=256)
-    sampler = Sampler(engine, toy.WRITABLE & (np.arange(64) > 1))
-    with sampler.serving({"agent": AGENT}, Drawing(1.0)):
-        assert [len(response.tokens) for response in sampler.complete(requests)] == limits
-    assert sampler.usage.decoded == sum(limits) - len(limits)
-    assert sampler.usage.used_slots > sum(limits) / 2
-    assert sampler.usage.used_slots >= 0.8 * sampler.usage.offered_slots
+    spec = toy.sampler_spec(page_size=16, round_tokens=16, least_tokens=256)
+    sampler = Sampler(spec, toy.WRITABLE & (np.arange(64) > 1))
+    scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
+    assert [len(response.tokens) for response in scheduler.complete(requests)] == limits
+    assert scheduler.usage.decoded == sum(limits) - len(limits)
+    assert scheduler.usage.used_slots > sum(limits) / 2
+    assert scheduler.usage.used_slots >= 0.8 * scheduler.usage.offered_slots
 
 
 def test_growing_prompts_and_new_policies_compile_a_bounded_number_of_programs():
-    sampler = Sampler(toy.engine(), toy.WRITABLE)
+    sampler = Sampler(toy.sampler_spec(), toy.WRITABLE)
 
     def play(step):
         policies = {f"snapshot_{n}": toy.variables(toy.decoder(), n) for n in range(1 + step // 10)}
         prompt = toy.words(step, 20 + step)
         requests = [toy.request(prompt, 3, policy=name) for name in policies for _ in range(3)]
-        with sampler.serving(policies, Drawing(1.0 + step)):
-            sampler.complete(requests)
+        scheduler = sampler.serving(policies, SamplingOptions(1.0 + step))
+        scheduler.complete(requests)
 
     play(0)
     with toy.compilations() as compiled:
@@ -218,7 +221,7 @@ def test_growing_prompts_and_new_policies_compile_a_bounded_number_of_programs()
 def test_a_tensor_mesh_samples_like_one_device(tensor):
     """Two KV heads split over two devices, but not over four."""
     decoder, requests = toy.decoder(mesh=toy.mesh(tensor=tensor)), mixed_requests()
-    responses = toy.sample(toy.engine(decoder), toy.on_devices(decoder, AGENT), requests)
+    responses = toy.sample(toy.sampler_spec(decoder), toy.on_devices(decoder, AGENT), requests)
     assert_uncached(requests, responses)
 
 
@@ -242,9 +245,9 @@ def test_the_paged_tpu_kernel_equals_uncached(interpreter, tensor, rows):
     # The interpreter's masked store needs at least as many heads in a group as queries in a block.
     shape = dataclasses.replace(toy.ARCHITECTURE, heads=16, head_size=128)
     decoder = toy.decoder(shape, mesh=toy.mesh(tensor=tensor))
-    engine = toy.engine(decoder, page_size=8, rows=rows, sequence_tokens=32, paged_kernel=True)
+    spec = toy.sampler_spec(decoder, page_size=8, rows=rows, sequence_tokens=32, paged_kernel=True)
     arrays = toy.variables(decoder)
     requests = [toy.request(RULES[: 1 + 7 * row % 20], 4, row) for row in range(rows - 1)]
-    responses = toy.sample(engine, toy.on_devices(decoder, arrays), requests)
+    responses = toy.sample(spec, toy.on_devices(decoder, arrays), requests)
     assert max(len(response.tokens) for response in responses) == 4
     assert_uncached(requests, responses, arrays, shape=shape)

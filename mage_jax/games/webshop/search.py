@@ -1,7 +1,7 @@
 """BM25 search that ranks as WebShop's Lucene index does.
 
 The `bm25s` package would serve, but importing it starts JAX, which would claim the accelerator
-from inside the game host.
+from inside the game worker.
 """
 
 import collections

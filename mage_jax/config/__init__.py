@@ -1,0 +1,1 @@
+"""Config fields, presets and overrides."""

@@ -1,0 +1,97 @@
+"""What several hosts must do together. With one host, each of these is trivial."""
+
+import contextlib
+import pickle
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from mage_jax.forest import bucket
+
+T = TypeVar("T")
+_PATIENCE_SECONDS = 60
+
+
+def join(coordinator: str, hosts: int, host_id: int) -> None:
+    """Joins the hosts that meet at `coordinator`, which is host 0's `address:port`."""
+    _initialize(
+        coordinator_address=coordinator,
+        num_processes=hosts,
+        process_id=host_id,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,
+    )
+
+
+def join_tpu_pod() -> None:
+    """Finds the other workers of a Cloud TPU slice, by asking the cloud's metadata server."""
+    _initialize()
+
+
+def _initialize(**where: Any) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.distributed.initialize(
+        heartbeat_timeout_seconds=_PATIENCE_SECONDS,
+        shutdown_timeout_seconds=_PATIENCE_SECONDS,
+        **where,
+    )
+
+
+def is_leader() -> bool:
+    """Whether this host writes the files of which a run has only one."""
+    return jax.process_index() == 0
+
+
+def all_gather(value: T) -> list[T]:
+    """Every host's `value`, in host order. It is also a barrier."""
+    if jax.process_count() == 1:
+        return [value]
+    data = np.frombuffer(pickle.dumps(value), np.uint8)
+    longest = int(multihost_utils.process_allgather(np.int32(data.size)).max())
+    padded = np.pad(data, (0, bucket(longest, 1024) - data.size))  # Unpickling ignores the tail.
+    return [pickle.loads(each.tobytes()) for each in multihost_utils.process_allgather(padded)]
+
+
+@contextlib.contextmanager
+def failing_together(*kinds: type[Exception]) -> Iterator[None]:
+    """If any host raises one of `kinds` in the block, all do, so none is left waiting."""
+    failure = None
+    try:
+        yield
+    except kinds as error:
+        failure = error
+    for each in (failure, *all_gather(failure)):
+        if each:
+            raise each
+
+
+class StopRequest:
+    """Notes SIGTERM or Ctrl-C, to be acted on where all hosts can stop. A second Ctrl-C is final.
+
+    Attributes:
+      signal: The number of the signal that came, or 0.
+    """
+
+    def __init__(self) -> None:
+        self.signal = 0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        earlier = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def _note(self, number: int, _: Any) -> None:
+        if self.signal and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal = number

@@ -1,0 +1,111 @@
+"""Lowers the real update, prefill and decode programs at their largest shapes, without weights."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mage_jax.config.settings import Settings
+from mage_jax.devices.placement import Placement
+from mage_jax.learning import packing, update
+from mage_jax.learning.batch import Batch, Targets
+from mage_jax.learning.gradient import Constants
+from mage_jax.models import sharding, weights
+from mage_jax.models.decoder import Decoder, Variables
+from mage_jax.sampling import programs
+from mage_jax.sampling.cache import Queries, cache_layout
+from mage_jax.sampling.drawing import SamplingOptions
+
+_CHOICE_WIDTH = 16
+
+
+def lower_all(settings: Settings, placement: Placement) -> dict[str, jax.stages.Lowered]:
+    return {
+        "update": lower_update(settings, placement),
+        "prefill": lower_prefill(placement.sampler),
+        "decode": lower_decode(placement.sampler),
+        "weight copy": placement.recast("params").lower(_copied_params(placement)),
+    }
+
+
+def _copied_params(placement: Placement) -> Any:
+    """The largest tree that goes to the sampler: the trained weights, or an adapter's base."""
+    decoder = placement.learner.decoder
+    return weights.layout(decoder, "params", decoder.dtype if decoder.lora_rank else jnp.float32)
+
+
+def constants_layout(placement: Placement) -> Constants:
+    learner, decoder = placement.learner, placement.learner.decoder
+    starting = weights.layout(decoder, "params", decoder.dtype) if learner.needs_starting else None
+    return Constants(starting, _replicated(decoder, bool, decoder.architecture.vocabulary))
+
+
+def policy_layout(decoder: Decoder) -> Variables:
+    collections = ["params", "adapter"] if decoder.lora_rank else ["params"]
+    return {name: weights.layout(decoder, name, decoder.dtype) for name in collections}
+
+
+def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered:
+    learner, rows, rollout = placement.learner, placement.rows, settings.rollout
+    turns = (
+        settings.learner.minibatch_turns or rollout.groups * rollout.group_size * rollout.episodes
+    )
+    leading = (
+        packing.microbatch_bucket(
+            math.ceil((settings.learner.minibatch_rows or turns) / rows.rows)
+        ),
+        rows.rows,
+    )
+
+    def array(dtype: Any, *shape: int) -> Any:
+        plain = jax.ShapeDtypeStruct(shape, dtype)
+        return plain.update(sharding=update.batch_sharding(plain, learner.decoder.mesh))
+
+    def targets(choosing: bool) -> Targets:
+        size = (*leading, rows.target_bucket(rows.tokens))
+        integers, numbers = array(jnp.int32, *size), array(jnp.float32, *size)
+        allowed = array(jnp.int32, *size, _CHOICE_WIDTH) if choosing else None
+        return Targets(integers, integers, numbers, numbers, numbers, numbers, allowed)
+
+    kinds = []
+    if rollout.reflects or not rollout.constrained:
+        kinds.append(targets(choosing=False))
+    if rollout.constrained:
+        kinds.append(targets(choosing=True))
+    nodes = array(jnp.int32, *leading, rows.tokens)
+    batch = Batch(nodes, nodes, nodes, tuple(kinds), array(jnp.int32))
+    state, constants = update.state_layout(learner), constants_layout(placement)
+    rates = update.rates_at(1, settings)
+    return update.update.lower(learner, settings.optimizer, state, constants, batch, rates)
+
+
+def lower_prefill(sampler: programs.SamplerSpec) -> jax.stages.Lowered:
+    decoder, shapes = sampler.decoder, sampler.shapes
+    context = shapes.prefill_context(shapes.pages_for(shapes.sequence_tokens))
+    width = shapes.context_bucket(context, shapes.row_tokens)
+    rows = _queries(decoder, shapes.prefill_rows, shapes.row_tokens, width)
+    cache = cache_layout(decoder, shapes)
+    return programs.prefill.lower(sampler, policy_layout(decoder), cache, rows)
+
+
+def lower_decode(sampler: programs.SamplerSpec) -> jax.stages.Lowered:
+    decoder, shapes = sampler.decoder, sampler.shapes
+    width = shapes.decode_context(shapes.pages_for(shapes.sequence_tokens))
+    queries = _queries(decoder, shapes.rows, 1, width)
+    uniforms = _replicated(decoder, jnp.float32, shapes.round_tokens, shapes.rows, 1)
+    rows = programs.Decoding(queries, queries.tokens, uniforms)
+    writable = _replicated(decoder, bool, decoder.architecture.vocabulary)
+    cache = cache_layout(decoder, shapes)
+    return programs.decode.lower(
+        sampler, policy_layout(decoder), cache, rows, writable, SamplingOptions(1.0)
+    )
+
+
+def _queries(decoder: Decoder, rows: int, length: int, width: int) -> Queries:
+    tokens, pages = (_replicated(decoder, jnp.int32, rows, size) for size in (length, width))
+    return Queries(tokens, tokens, tokens, pages, pages)
+
+
+def _replicated(decoder: Decoder, dtype: Any, *shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.replicated(decoder.mesh))

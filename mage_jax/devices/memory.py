@@ -1,0 +1,178 @@
+"""Adds up a chip's memory: all that stays resident, and the temporaries of the largest program."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from rich import box
+from rich.console import Group
+from rich.table import Table
+
+from mage_jax.config.settings import Settings
+from mage_jax.devices import lowering
+from mage_jax.devices.placement import Placement
+from mage_jax.errors import UserError
+from mage_jax.learning import update
+from mage_jax.models.architecture import Architecture
+from mage_jax.population.pool import outsiders, parse_pool
+from mage_jax.rollout.contestants import SNAPSHOTS
+from mage_jax.sampling.cache import cache_layout
+
+_REMEDIES = {
+    "training state": "use more chips, or LoRA (model.lora_rank)",
+    "starting model": "use more chips, or without LoRA set loss.kl_weight=0",
+    "sampler's weights": "use hosts with more chips, or a smaller model",
+    "opponents' weights": "lower population.active_snapshots",
+    "KV cache": "lower sampler.rows or sampler.cache_tokens",
+    "update": "turn on learner.remat, lower learner.rows_per_device or learner.logit_chunk, or"
+    " raise mesh.tensor",
+    "prefill": "lower sampler.prefill_tokens",
+    "decode": "lower sampler.rows",
+    "weight copy": "set mesh.tensor to the chips of a host",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The memory that a config needs on one chip, in bytes.
+
+    Attributes:
+      resident_bytes: By part.
+      temporary_bytes: By program; they run one at a time.
+      estimated_seconds: By program, the compiler's estimate, which counts each loop's body once.
+      decode_rows: How many responses of full length can decode at once, over all hosts.
+    """
+
+    limit_bytes: int
+    resident_bytes: Mapping[str, int]
+    temporary_bytes: Mapping[str, int]
+    estimated_seconds: Mapping[str, float]
+    decode_rows: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.resident_bytes.values()) + max(self.temporary_bytes.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.limit_bytes
+
+    def advice(self) -> list[str]:
+        """What to change, for the three largest parts."""
+        program = max(self.temporary_bytes, key=self.temporary_bytes.__getitem__)
+        parts = {**self.resident_bytes, program: self.temporary_bytes[program]}
+        largest = [] if self.fits else sorted(parts, key=parts.__getitem__, reverse=True)[:3]
+        return [f"{part} ({_gigabytes(parts[part])}): {_REMEDIES[part]}" for part in largest]
+
+    def to_json(self) -> dict[str, Any]:
+        verdict = {"fits": self.fits, "peak_bytes": self.peak_bytes, "advice": self.advice()}
+        return verdict | dataclasses.asdict(self)
+
+    def __rich__(self) -> Group:
+        table = Table("Memory a chip", box=box.SIMPLE_HEAD)
+        table.add_column(justify="right")
+        table.add_column("Compiler's time estimate", justify="right")
+        for part, size in self.resident_bytes.items():
+            table.add_row(part, _gigabytes(size))
+        table.add_section()
+        for name, size in self.temporary_bytes.items():
+            seconds = self.estimated_seconds.get(name)
+            estimate = f"{1000 * seconds:.1f} ms" if seconds else ""
+            table.add_row(f"temporaries of {name}", _gigabytes(size), estimate)
+        table.add_section()
+        table.add_row("peak", _gigabytes(self.peak_bytes), style="bold")
+        table.add_row("limit", _gigabytes(self.limit_bytes))
+        return Group(
+            table,
+            "[dim]Times are estimates, not measurements. They leave out the attention kernels, and"
+            " count the body of each loop (over layers, micro-batches or tokens) once.",
+            f"{self.decode_rows} responses of full length decode at once.",
+            "[bold green]It fits." if self.fits else "[bold red]It does not fit.",
+            *(f"  {line}" for line in self.advice()),
+        )
+
+
+def make_plan(settings: Settings, placement: Placement, limit_bytes: int) -> Plan:
+    """Compiles every program of `placement`, and adds up its memory."""
+    sampler, shapes = placement.sampler, placement.sampler.shapes
+    policy = lowering.policy_layout(sampler.decoder)
+    pool = parse_pool(settings.population.opponents)
+    population = settings.population
+    snapshots = min(population.active_snapshots, population.capacity) if SNAPSHOTS in pool else 0
+    resident = {
+        "training state": _bytes(update.state_layout(placement.learner)),
+        "starting model": _bytes(lowering.constants_layout(placement).starting),
+        "sampler's weights": _bytes(policy),
+        "opponents' weights": snapshots * _bytes(policy[placement.learner.collection])
+        + len(outsiders(settings)) * _bytes(policy["params"]),
+        "KV cache": _bytes(cache_layout(sampler.decoder, shapes)),
+    }
+    temporaries, seconds = {}, {}
+    for name, lowered in lowering.lower_all(settings, placement).items():
+        temporaries[name], seconds[name] = _compile(lowered)
+    full_rows = min(shapes.rows, (shapes.pages - 1) // shapes.pages_for(shapes.sequence_tokens))
+    hosts = placement.learner.decoder.mesh.size // sampler.decoder.mesh.size
+    return Plan(limit_bytes, resident, temporaries, seconds, full_rows * hosts)
+
+
+def device_limit() -> int | None:
+    """The bytes that JAX may use on each of this host's devices. A CPU states no limit."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def with_cache_that_fits(settings: Settings, shape: Architecture) -> Settings:
+    """`settings` with a KV cache of at most a quarter of this host's memory.
+
+    A cache sized for a pod's host may not fit here. In a smaller one, requests only wait.
+    """
+    if not (limit := device_limit()):
+        return settings
+    token_bytes = 2 * shape.layers * 2 * shape.kv_heads * shape.head_size
+    sequence = settings.rollout.sequence_tokens
+    most = max(sequence, limit * jax.local_device_count() // 4 // token_bytes)
+    wanted = settings.sampler.cache_tokens or settings.sampler.rows * sequence
+    sampler = dataclasses.replace(settings.sampler, cache_tokens=min(wanted, most))
+    return dataclasses.replace(settings, sampler=sampler)
+
+
+def check_fit(settings: Settings, placement: Placement) -> None:
+    """Plans on the real devices, if they have a limit, so that a run fails now and not hours in."""
+    if limit := device_limit():
+        plan = make_plan(settings, placement, limit)
+        if not plan.fits:
+            raise UserError(
+                f"This run needs {_gigabytes(plan.peak_bytes)} on each device, which has"
+                f" {_gigabytes(limit)}. The largest parts:\n  " + "\n  ".join(plan.advice())
+            )
+
+
+def _compile(lowered: jax.stages.Lowered) -> tuple[int, float]:
+    """The bytes that a program needs beside its arguments and results, and estimated seconds."""
+    try:
+        compiled = lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        # The TPU compiler refuses a program that is too large by itself, but says how large.
+        used = re.search(r"Total hbm usage.*?program\s+([\d.]+)G", str(error), re.DOTALL)
+        if not (used := used or re.search(r"(?:Used|temporaries \() ?([\d.]+)G", str(error))):
+            raise
+        return math.ceil(float(used[1]) * 2**30), 0.0
+    memory: Any = compiled.memory_analysis()
+    cost: Any = compiled.cost_analysis() or {}
+    needed = memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+    seconds = cost.get("optimal_seconds", 0.0)
+    # Each operation that the compiler cannot cost, such as a kernel, adds −1 to that sum.
+    return needed, seconds if seconds >= 0 else seconds % 1
+
+
+def _bytes(layout: Any) -> int:
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(layout)
+    )
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 1e9:.2f} GB"

@@ -1,0 +1,105 @@
+"""Lays a model out on the devices: for the learner on all of them, for the sampler on a host's."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from mage_jax.config.settings import MeshSettings, Settings
+from mage_jax.errors import UserError
+from mage_jax.learning.gradient import LearnerSpec
+from mage_jax.learning.packing import RowShape
+from mage_jax.models import attention, sharding, weights
+from mage_jax.models.architecture import Architecture
+from mage_jax.models.decoder import Decoder
+from mage_jax.sampling.programs import SamplerSpec
+from mage_jax.sampling.shapes import choose_shapes, is_slow
+from mage_jax.tokens.requests import Tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """What the learner's and the sampler's programs are compiled for."""
+
+    learner: LearnerSpec
+    rows: RowShape
+    sampler: SamplerSpec
+
+    def recast(self, collection: str) -> Any:
+        """The program behind `to_sampler`."""
+        return _recast(self.learner.decoder, self.sampler.decoder, collection)
+
+    def to_sampler(self, collection: str, tree: Any) -> Any:
+        """This host's tensor-parallel copy of the learner's weights. All hosts call it together."""
+        sampler = self.sampler.decoder
+        layout = weights.layout(sampler, collection, sampler.dtype)
+        everywhere = self.recast(collection)(tree)
+        return jax.tree.map(
+            lambda array, local: jax.make_array_from_single_device_arrays(
+                local.shape, local.sharding, [shard.data for shard in array.addressable_shards]
+            ),
+            everywhere,
+            layout,
+        )
+
+
+@functools.cache
+def _recast(learner: Decoder, sampler: Decoder, collection: str) -> Any:
+    """Reshards onto a mesh that has each host's devices as one copy of the sampler's mesh."""
+    devices, local = list(learner.mesh.devices.flat), sampler.mesh.size
+    copies = sampler.clone(mesh=sharding.make_mesh(devices, len(devices) // local, 1, local))
+    return jax.jit(
+        lambda tree: jax.tree.map(lambda weight: weight.astype(sampler.dtype), tree),
+        out_shardings=weights.shardings(weights.layout(copies, collection)),
+    )
+
+
+def place(
+    settings: Settings,
+    architecture: Architecture,
+    stop_tokens: Tokens,
+    devices: Sequence[jax.Device],
+    local_devices: Sequence[jax.Device],
+) -> Placement:
+    """Decides the meshes, the type of the arithmetic and the shapes of every program.
+
+    Args:
+      devices: Those of all hosts, for the learner.
+      local_devices: This host's, for its sampler.
+    """
+    model, learner = settings.model, settings.learner
+    mesh = _training_mesh(settings.mesh, devices)
+    on_cpu = sharding.platform(mesh) == "cpu"
+    automatic = "float32" if on_cpu else "bfloat16"
+    dtype = jnp.dtype(automatic if model.dtype == "auto" else model.dtype)
+    decoder = Decoder(architecture, mesh, dtype, model.lora_rank, model.lora_alpha, learner.remat)
+
+    multiple = 1 if on_cpu else attention.KERNEL_MULTIPLE
+    tokens = -(-(learner.row_tokens or settings.rollout.sequence_tokens) // multiple) * multiple
+    count = learner.rows_per_device * mesh.shape["data"] * mesh.shape["fsdp"]
+    # Each length is compiled, which pays only where a row takes seconds.
+    shorter = tuple(tokens * quarters // 4 for quarters in (3, 2, 1)) if is_slow(decoder) else ()
+    rows = RowShape(count, tokens, min(learner.logit_chunk, tokens), shorter)
+    temperature = settings.rollout.temperature
+    learner_spec = LearnerSpec(decoder, settings.loss, temperature, model.attention, rows.chunk)
+
+    local_mesh = sharding.make_mesh(local_devices, 1, 1, len(local_devices))
+    sampler = decoder.clone(mesh=local_mesh, remat=False)
+    sampler_spec = SamplerSpec(
+        sampler, choose_shapes(settings, sampler), model.attention, stop_tokens
+    )
+    return Placement(learner_spec, rows, sampler_spec)
+
+
+def _training_mesh(sizes: MeshSettings, devices: Sequence[jax.Device]) -> Mesh:
+    fsdp = sizes.fsdp or len(devices) // (sizes.data * sizes.tensor)
+    if sizes.data * fsdp * sizes.tensor != len(devices):
+        raise UserError(
+            f"mesh.data × mesh.fsdp × mesh.tensor is {sizes.data} × {fsdp or 1} × {sizes.tensor},"
+            f" but there are {len(devices)} devices."
+        )
+    return sharding.make_mesh(devices, sizes.data, fsdp, sizes.tensor)

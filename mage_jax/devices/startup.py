@@ -1,0 +1,51 @@
+"""The one call that changes a process's global state: JAX's config, fsspec's, the environment."""
+
+import logging
+import os
+
+import fsspec.config
+import jax
+
+from mage_jax.devices import machine
+from mage_jax.models.hub import cache_folder
+
+
+def start_up(shared_cache: os.PathLike | None = None, described_tpu: bool = False) -> None:
+    """Prepares this process. Call it before JAX looks for devices; calling it again is harmless.
+
+    Args:
+      shared_cache: Where all hosts keep compiled programs. A preempted host loses its disk, so a
+        pod needs one. A cache that the user has set up is left alone.
+      described_tpu: Whether to compile for a TPU that is only described, as `plan` does.
+    """
+    # Hosts learn of each other's files by looking, and gcsfs would remember a listing for ever.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates every save there.
+    if not machine.has_tpu():
+        # Installed for `plan` on a machine without a TPU, libtpu would wait for a metadata server.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    if described_tpu:
+        _detach_tpu_compiler()
+    if described_tpu or machine.has_tpu():
+        # libtpu 0.0.42 spins on the Python stack frames of the decode program for a v5p.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+    _use_compilation_cache(shared_cache)
+
+
+def _use_compilation_cache(shared: os.PathLike | None) -> None:
+    local = str(cache_folder() / "xla")
+    if jax.config.values["jax_compilation_cache_dir"] in (None, local):
+        jax.config.update("jax_compilation_cache_dir", str(shared or local))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if shared else 0)
+
+
+def _detach_tpu_compiler() -> None:
+    """Tells libtpu enough that it asks no metadata server and claims no chip."""
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE="v6e-4",
+        TPU_WORKER_HOSTNAMES="localhost",
+        TPU_WORKER_ID="0",
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    )
+    jax.config.update("jax_platforms", "cpu")

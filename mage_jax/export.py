@@ -1,0 +1,174 @@
+"""Writes a run's policy as a Hugging Face folder: a whole model, or a PEFT adapter."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from mage_jax.errors import UserError
+from mage_jax.models import hub
+from mage_jax.models.architecture import to_config
+from mage_jax.models.safetensors_io import tensor_names, to_tensors
+from mage_jax.models.spec import starts_at_random
+from mage_jax.session.opening import Session, open_session
+from mage_jax.workdir import storage
+
+SHARD_BYTES = 5 * 10**9
+_BASE = "base"
+_TEMPLATE = (
+    "{%% for message in messages %%}"
+    "{%% if message.role == 'assistant' %%}{{ %(closing)s + message.content + eos_token }}"
+    "{%% else %%}{{ %(opening)s + message.content }}{%% endif %%}"
+    "{%% endfor %%}"
+    "{%% if add_generation_prompt %%}{{ %(closing)s }}{%% endif %%}"
+)
+
+
+def export(
+    workdir: str | os.PathLike, to: str, step: int | None = None, adapter: bool = False
+) -> Path:
+    """Fills the new or empty folder `to`, and leaves nothing in it if that fails.
+
+    The weights stay float32: rounding them to bfloat16 would erase much of a small update.
+    """
+    target, session = _check_target(to), open_session(None, workdir)
+    settings = session.settings
+    if adapter and not settings.model.lora_rank:
+        raise UserError(f"{workdir} trains every weight, so leave out --adapter.")
+    trained, _ = session.read_trained(step)
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        staging = tempfile.TemporaryDirectory(prefix="unfinished_export_", dir=target)
+    except OSError as error:
+        raise UserError(f"Cannot write to {target}: {error}") from error
+    with staging:
+        folder = Path(staging.name)
+        if not adapter:
+            _write_model(folder, session, session.weights.merged(trained))
+        elif starts_at_random(settings.model):
+            # Nobody could fetch this starting model, so it comes along.
+            start = session.weights.merged(jax.tree.map(lambda weight: 0 * weight, trained))
+            _write_model(folder / _BASE, session, start)
+            _write_adapter(folder, session, trained, str(target / _BASE))
+        else:
+            _write_adapter(folder, session, trained, settings.model.source)
+        for path in list(folder.iterdir()):
+            path.rename(target / path.name)
+    return target
+
+
+def _check_target(to: str) -> Path:
+    location = storage.resolve(to)
+    if not to or storage.is_bucket(location):
+        raise UserError("--to must name a folder on this machine.")
+    target = Path(location)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists already. Give --to a new or empty folder.")
+    return target
+
+
+def _write_model(folder: Path, session: Session, params: Any) -> None:
+    folder.mkdir(exist_ok=True)
+    _write_text_files(folder, session)
+    if starts_at_random(session.settings.model):
+        config = to_config(session.spec.architecture)
+        config |= {"bos_token_id": None, "eos_token_id": session.codec.stop_tokens[0]}
+    else:
+        config = hub.read_json(session.files.text_folder / "config.json")
+    _write_json(folder / "config.json", config | {"dtype": "float32", "torch_dtype": "float32"})
+
+    tensors = dict(to_tensors(params))
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        _write_tensors(folder / file, {name: tensors[name] for name in names})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _write_adapter(folder: Path, session: Session, adapter: Any, base: str) -> None:
+    _write_text_files(folder, session)
+    tensors = {}
+    for module, factors in adapter["layers"].items():
+        for factor, stacked in factors.items():
+            names = tensor_names(("layers", module, f"lora_{factor.upper()}.weight"), stacked.shape)
+            for name, layer in zip(names, np.asarray(stacked), strict=True):
+                tensors[f"base_model.model.{name}"] = np.ascontiguousarray(layer.T)
+    _write_tensors(folder / "adapter_model.safetensors", tensors)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": session.spec.revision,
+        "r": session.settings.model.lora_rank,
+        "lora_alpha": session.settings.model.lora_alpha,
+        "target_modules": sorted(adapter["layers"]),
+        "inference_mode": True,
+    }
+    _write_json(folder / "adapter_config.json", config)
+
+
+def _write_text_files(folder: Path, session: Session) -> None:
+    """The tokenizer, the chat template, and a generation config that decodes as `eval` does."""
+    settings, stops = session.settings, session.codec.stop_tokens
+    if starts_at_random(settings.model):
+        _write_tiny_tokenizer(folder, session)
+    else:
+        source = session.files.text_folder
+        for path in {path for pattern in hub.TEXT_FILES for path in source.glob(pattern)}:
+            if path.is_file() and path.name != "config.json":
+                shutil.copyfile(path, folder / path.name)
+    generation: dict[str, Any] = {
+        "eos_token_id": stops,
+        "pad_token_id": stops[0],
+        "max_new_tokens": settings.rollout.response_tokens,
+        "do_sample": settings.eval.temperature > 0,
+    }
+    if generation["do_sample"]:
+        generation |= {
+            key: getattr(settings.eval, key) for key in ("temperature", "top_k", "top_p")
+        }
+    _write_json(folder / "generation_config.json", generation)
+
+
+def _write_tiny_tokenizer(folder: Path, session: Session) -> None:
+    chat = session.spec.chat
+    stop = tokenizers.Tokenizer.from_str(chat.tokenizer).id_to_token(chat.stop_tokens[0])
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": stop,
+        "pad_token": stop,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    _write_json(folder / "tokenizer_config.json", config)
+    (folder / "tokenizer.json").write_bytes(chat.tokenizer.encode())
+    quoted = {"opening": json.dumps(chat.opening), "closing": json.dumps(chat.closing)}
+    (folder / "chat_template.jinja").write_text(_TEMPLATE % quoted)
+
+
+def _write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot write {path.name}: {error}") from error
+    # safetensors makes its files private, whatever the umask.
+    shutil.copymode(path.with_name("generation_config.json"), path)
+
+
+def _write_json(path: Path, contents: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(contents, indent=2) + "\n")

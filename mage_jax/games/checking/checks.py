@@ -1,0 +1,202 @@
+"""Checks that a game and its opponents keep the promises that training relies on."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+
+from mage_jax.errors import UserError
+from mage_jax.games.checking.harness import Fault, Harness, Record, follow, is_outcome, play_out
+from mage_jax.games.loading import load_opponent
+from mage_jax.games.protocol import Episode, Game, IllegalAction, Opponent
+
+# Each check plays this many episodes, or fewer once they add up to this many moves.
+_EPISODES = 64
+_MOVES = 600
+_NONSENSE = ("", "no such action")
+
+
+def check_game(game: Game, opponents: Iterable[str | Opponent] = ()) -> None:
+    """Plays `game` at random, and raises `UserError` that describes the first fault it meets.
+
+    Args:
+      game: An instance of the game.
+      opponents: Opponents to check too: instances, or names as in a config.
+    """
+    if not isinstance(game, Game):
+        raise UserError(f"check_game needs an instance of a mage_jax.Game, but got {game!r}.")
+    _check_attributes(game)
+    explorer = _Explorer()
+    for harness in _harnesses(game):
+        with harness.reporting():
+            record = _check_alone(harness, explorer)
+            _check_ending(game, record)
+            _check_replay(harness, record)
+            _check_side_by_side(harness, record)
+            _check_refusals(harness, record)
+    for opponent in [opponents] if isinstance(opponents, str | Opponent) else opponents:
+        if game.seats != 2:
+            raise UserError(f"{type(game).__name__} has one seat, so it can have no opponents.")
+        if isinstance(opponent, str):
+            _check_opponent(game, load_opponent(game, opponent), opponent)
+        elif isinstance(opponent, Opponent):
+            _check_opponent(game, opponent, type(opponent).__name__)
+        else:
+            raise UserError(f"An opponent must be a name or an Opponent instance: {opponent!r}.")
+
+
+class _Explorer:
+    """Plays at random, but prefers actions that it has never tried."""
+
+    def __init__(self) -> None:
+        self._rng = random.Random(0)
+        self._tried: set[str] = set()
+
+    def __call__(self, episode: Episode, actions: Sequence[str]) -> str:
+        action = self._rng.choice([new for new in actions if new not in self._tried] or actions)
+        self._tried.add(action)
+        return action
+
+
+def _harnesses(game: Game) -> Iterator[Harness]:
+    rng = random.Random(0)
+    seeds = [0, 2**63 - 1, *(rng.getrandbits(63) for _ in range(_EPISODES - 2))]
+    moves = 0
+    for number, seed in enumerate(seeds):
+        if number >= 2 and moves >= _MOVES:
+            return
+        harness = Harness(game, seed, held_out=number % 4 in (1, 2))
+        yield harness
+        moves += len(harness.played)
+
+
+def _check_attributes(game: Game) -> None:
+    rules, max_turns = getattr(game, "rules", None), getattr(game, "max_turns", None)
+    requirements = {
+        "rules": (isinstance(rules, str) and rules.strip(), "the text that opens every prompt"),
+        "max_turns": (_is_count(max_turns), "the turns that a seat gets, a whole number from 1"),
+        "seats": (_is_count(game.seats) and game.seats <= 2, "1 or 2"),
+        "forfeit": (is_outcome(game.forfeit), "the game's worst Outcome"),
+    }
+    for name in ("deals", "held_out_tasks"):
+        count = getattr(game, name)
+        requirements[name] = (count is None or _is_count(count), "None or a whole number from 1")
+    for name, (met, meaning) in requirements.items():
+        if not met:
+            found = repr(getattr(game, name)) if hasattr(game, name) else "missing"
+            raise UserError(f"{type(game).__name__}.{name} is {found}. Set it to {meaning}.")
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and value >= 1
+
+
+_SHARED = "Episodes share state"
+_UNSHARE = "Keep all that changes, a random.Random(seed) included, in the Episode instance."
+
+
+def _check_alone(harness: Harness, explorer: _Explorer) -> Record:
+    with harness.episode() as bystander, harness.episode() as episode:
+        untouched = harness.observe(bystander)
+        record = play_out(harness, episode, explorer)
+        harness.expect(bystander, untouched, f"{_SHARED}; playing one changed another", _UNSHARE)
+    return record
+
+
+def _check_ending(game: Game, record: Record) -> None:
+    last = record.moments[-1]
+    if last.to_move is None and not all(view.events for view in last.views):
+        raise Fault("The episode ended with no events, so later episodes could remember nothing.")
+    if game.seats == 1:  # A task may be too hard to end by chance; `max_turns` cuts it off.
+        return
+    if last.to_move is not None:
+        raise Fault(
+            f"The game never ends, or max_turns is too low: seat {last.to_move} made "
+            f"{game.max_turns} legal moves and would forfeit. At the end, to_move() is None."
+        )
+    for outcome in last.outcomes:
+        worse = outcome.reward < game.forfeit.reward or outcome.score < game.forfeit.score
+        if worse or game.forfeit.success:
+            raise Fault(
+                f"Stalling would pay: forfeit is {game.forfeit}, but a seat ended with {outcome}. "
+                "Set forfeit to the game's worst Outcome."
+            )
+
+
+def _check_replay(harness: Harness, record: Record) -> None:
+    fault = "The game is not deterministic; the same seed and actions went differently"
+    replays = [(0, fault, "Draw everything from random.Random(seed).")]
+    if deals := harness.game.deals:
+        fault = f"deals is {deals}, but seeds that are {deals} apart went differently"
+        replays.append((deals, fault, "Use only seed % deals, or leave deals as None."))
+    for offset, fault, advice in replays:
+        with harness.episode(offset) as episode:
+            list(follow(harness, record, [episode], fault, advice))
+
+
+def _check_side_by_side(harness: Harness, record: Record) -> None:
+    """Finds what shows only with several in progress, such as a generator kept on the game."""
+    with harness.episode() as first, harness.episode() as second, harness.episode(offset=1):
+        fault = f"{_SHARED}; one went differently with others in progress"
+        list(follow(harness, record, [first, second], fault, _UNSHARE))
+
+
+def _check_refusals(harness: Harness, record: Record) -> None:
+    """Sends unlisted text before each move. A game may accept it, as a search box does."""
+    fault, advice = "An illegal action changed the episode", "Raise before changing anything."
+    with harness.episode() as episode:
+        for moment in follow(harness, record, [episode], fault, advice):
+            assert moment.to_move is not None
+            listed = moment.views[moment.to_move].actions
+            stale = [action for action in harness.played[-2:] if action not in listed]
+            for text in (*_NONSENSE, *stale):
+                try:
+                    episode.play(text)
+                except IllegalAction:
+                    harness.expect(episode, moment, f"{fault}, in play({text!r})", advice)
+                except Exception as error:
+                    raise Fault(
+                        f"play({text!r}) raised {error!r}. A model can send any text: raise "
+                        "mage_jax.IllegalAction for what the game cannot use."
+                    ) from error
+                else:
+                    harness.played = record.actions
+                    return
+
+
+def _check_opponent(game: Game, opponent: Opponent, name: str) -> None:
+    for harness in _harnesses(game):
+        with harness.reporting():
+            for seat in (0, 1):
+                first, again = (_play_against(harness, opponent, name, seat) for _ in range(2))
+                if first != again:
+                    raise Fault(
+                        f"The opponent '{name}' played differently given the same episode and "
+                        "rng. It must keep no state, and use no randomness but rng."
+                    )
+
+
+def _play_against(harness: Harness, opponent: Opponent, name: str, seat: int) -> list[str]:
+    """The actions of an episode in which `opponent` has `seat` and the other plays at random."""
+    ours, theirs = random.Random(harness.seed), random.Random(harness.seed + 1)
+
+    def choose(episode: Episode, actions: Sequence[str]) -> str:
+        if episode.to_move() != seat:
+            return ours.choice(actions)
+        before, rng_before = harness.observe(episode), theirs.getstate()
+        action = opponent.act(episode, theirs)
+        harness.expect(episode, before, f"The opponent '{name}' changed the episode", "Only look.")
+        if opponent.deterministic and theirs.getstate() != rng_before:
+            raise Fault(f"The opponent '{name}' uses rng, so set its deterministic to False.")
+        if not isinstance(action, str):
+            raise Fault(f"The opponent '{name}' returned {action!r}, not one of {actions}.")
+        chosen.append((action, actions))
+        return action
+
+    chosen: list[tuple[str, Sequence[str]]] = []
+    with harness.episode() as episode:
+        try:
+            return play_out(harness, episode, choose).actions
+        except IllegalAction:
+            action, actions = chosen[-1]
+            raise Fault(
+                f"The opponent '{name}' played the illegal action {action!r}, not one of {actions}."
+            ) from None

@@ -1,0 +1,1 @@
+"""Games that run on OpenSpiel, and opponents and solvers for them."""

@@ -1,0 +1,48 @@
+"""The words shared by games in which two seats take turns to put marks on a board."""
+
+from collections.abc import Sequence
+
+import pyspiel
+
+from mage_jax.games.openspiel.base import SpielGame
+from mage_jax.games.protocol import IllegalAction, View
+
+# Each seat sees its own marks as X, so that what is learned in one seat holds in the other. The
+# spaces keep a tokenizer from merging neighbouring cells.
+_MARKS = (
+    str.maketrans({"x": "X ", "o": "O ", ".": "_ "}),
+    str.maketrans({"x": "O ", "o": "X ", ".": "_ "}),
+)
+_RESULTS = {1: "You win.", 0: "It is a draw.", -1: "You lose."}
+
+
+class BoardGame(SpielGame):
+    """A game without chance whose OpenSpiel state prints as rows of "x", "o" and "."."""
+
+    deals = 1
+
+    def __init__(self, spiel: pyspiel.Game, moves: Sequence[str]) -> None:
+        """`moves[a]` spells action a."""
+        super().__init__(spiel, reward_scale=10.0)
+        self._moves = tuple(moves)
+        self._numbers = {move: number for number, move in enumerate(moves)}
+        self._sentences = [[f"{who} play {move}." for move in moves] for who in ("You", "They")]
+
+    def spell(self, state: pyspiel.State, action: int) -> str:
+        return self._moves[action]
+
+    def parse(self, state: pyspiel.State, text: str) -> int:
+        action = self._numbers.get(text)
+        if action is None or action not in state.legal_actions():
+            raise IllegalAction(text)
+        return action
+
+    def view(self, state: pyspiel.State, seat: int) -> View:
+        events = [
+            self._sentences[(number + seat) % 2][action]
+            for number, action in enumerate(state.history())
+        ]
+        if state.is_terminal():
+            events.append(_RESULTS[state.player_return(seat)])
+        board = str(state).translate(_MARKS[seat]).replace(" \n", "\n").rstrip()
+        return View(tuple(events), board, self.actions(state, seat), board)

@@ -1,0 +1,124 @@
+"""Who can fill a seat. This file alone knows how their names are spelt."""
+
+import dataclasses
+import re
+
+from mage_jax import paths
+from mage_jax.errors import UserError
+
+
+class Contestant:
+    """Whoever fills a seat. `parse_contestant` reads a `name` back."""
+
+    name: str
+
+    def with_absolute_paths(self) -> "Contestant":
+        """The same contestant, named so that it is found from any directory."""
+        return self
+
+
+class Model(Contestant):
+    """A contestant that plays through the sampler, which knows its weights by its name."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Script(Contestant):
+    """An `Opponent`: `random`, one of the game's own, or a user's class by its import path."""
+
+    name: str
+
+    def with_absolute_paths(self) -> "Script":
+        return Script(paths.absolute_import_path(self.name))
+
+
+@dataclasses.dataclass(frozen=True)
+class Person(Contestant):
+    """Someone at the terminal."""
+
+    name = "you"
+
+
+@dataclasses.dataclass(frozen=True)
+class Nobody(Contestant):
+    """The opponent in a game with one seat."""
+
+    name = "none"
+
+
+@dataclasses.dataclass(frozen=True)
+class CurrentPolicy(Model):
+    """The weights that are being trained or scored."""
+
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot(Model):
+    """The run's own policy as it was after `step`."""
+
+    step: int
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"snapshot:{self.step}"
+
+
+@dataclasses.dataclass(frozen=True)
+class AnySnapshot(Model):
+    """Stands in a pool for a draw among the snapshots of the population."""
+
+    name = "snapshots"
+
+
+@dataclasses.dataclass(frozen=True)
+class OtherRun(Model):
+    """The policy of another work directory, after `step` or else at its newest checkpoint."""
+
+    workdir: str
+    step: int | None = None
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"run:{self.workdir}" + ("" if self.step is None else f"@{self.step}")
+
+    def with_absolute_paths(self) -> "OtherRun":
+        return OtherRun(paths.absolute_folder(self.workdir), self.step)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained(Model):
+    """A Hugging Face model, by its hub id, folder or URL."""
+
+    source: str
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"model:{self.source}"
+
+    def with_absolute_paths(self) -> "Pretrained":
+        return Pretrained(paths.absolute_folder(self.source))
+
+
+AGENT = CurrentPolicy("agent")
+MIRROR = CurrentPolicy("mirror")
+SNAPSHOTS = AnySnapshot()
+NOBODY = Nobody()
+PERSON = Person()
+
+
+def parse_contestant(name: str) -> Contestant:
+    """The contestant that a config or a flag calls `name`. Any unknown form is a script."""
+    for special in (MIRROR, SNAPSHOTS):
+        if name == special.name:
+            return special
+    match name.partition(":"):
+        case ("snapshot", ":", step) if step.isdecimal():
+            return Snapshot(int(step))
+        case ("snapshot", ":", _):
+            raise UserError(f"The opponent '{name}' needs a step after ':'.")
+        case ("run", ":", location):
+            pinned = re.fullmatch(r"(.*)@(\d+)", location, re.DOTALL)
+            return OtherRun(pinned[1], int(pinned[2])) if pinned else OtherRun(location)
+        case ("model", ":", source):
+            return Pretrained(source)
+    return Script(name)

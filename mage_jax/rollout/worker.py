@@ -1,0 +1,114 @@
+"""A game worker: a process that runs games, prompts and tokenising beside the accelerator's.
+
+It answers each `Delivery` with one `Reply`, and exits as soon as its parent has gone.
+"""
+
+import contextlib
+import dataclasses
+import gc
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterable, Iterator
+from multiprocessing.connection import Connection
+
+from mage_jax.config.settings import GameSettings, RolloutSettings
+from mage_jax.errors import RunError, UserError
+from mage_jax.games.loading import load_game
+from mage_jax.rollout.meta_episode import MetaEpisodeRunner
+from mage_jax.rollout.players import Playing
+from mage_jax.rollout.records import Matchup, MetaEpisode
+from mage_jax.tokens.chat import ChatFormat, Codec
+from mage_jax.tokens.requests import Request, Response
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerSetup:
+    """The first message to a game worker."""
+
+    game: GameSettings
+    rollout: RolloutSettings
+    chat: ChatFormat
+
+
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """Matchups to start and responses to go on with, keyed by the meta-episode's number."""
+
+    matchups: dict[int, Matchup] = dataclasses.field(default_factory=dict)
+    responses: dict[int, Response] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    """For each meta-episode of a delivery, its next request or its result."""
+
+    requests: dict[int, Request] = dataclasses.field(default_factory=dict)
+    finished: dict[int, MetaEpisode] = dataclasses.field(default_factory=dict)
+
+
+class Worker:
+    """The meta-episodes in progress."""
+
+    def __init__(self, setup: WorkerSetup) -> None:
+        game = load_game(setup.game.name, setup.game.options)
+        self._runner = MetaEpisodeRunner(game, setup.rollout, Codec(setup.chat))
+        self._playing: dict[int, Playing[MetaEpisode]] = {}
+
+    def advance(self, delivery: Delivery) -> Reply:
+        reply = Reply()
+        for key, matchup in delivery.matchups.items():
+            self._playing[key] = self._runner.play(matchup)
+        steps: Iterable = (dict.fromkeys(delivery.matchups) | delivery.responses).items()
+        for key, response in steps:
+            try:
+                reply.requests[key] = self._playing[key].send(response)
+            except StopIteration as stop:
+                reply.finished[key] = stop.value
+                del self._playing[key]
+        return reply
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """A rollout makes many records and no cycles, so Python's collector would search in vain."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def serve(descriptor: int) -> None:
+    """The body of the process, which talks to its parent on the socket `descriptor`."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # The parent decides when to stop.
+        signal.signal(number, signal.SIG_IGN)
+    connection = Connection(descriptor)
+    inbox: queue.SimpleQueue = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    try:
+        worker = Worker(inbox.get())
+        with collecting_rarely():
+            while True:
+                connection.send(worker.advance(inbox.get()))
+    except UserError as error:
+        connection.send(error)
+    except Exception:
+        connection.send(RunError(f"The game failed:\n{traceback.format_exc()}"))
+    sys.stdout.flush()
+    threading.Event().wait()  # Stay until the parent has read that and hung up.
+
+
+def _listen(connection: Connection, inbox: queue.SimpleQueue) -> None:
+    """Always reading means that the parent's sends never block, even on a game that hangs."""
+    try:
+        while True:
+            inbox.put(connection.recv())
+    except (EOFError, OSError):
+        os._exit(0)

@@ -1,1 +1,0 @@
-"""What surrounds the algorithm: configs, hosts, the work directory and what is recorded."""

@@ -1,0 +1,121 @@
+"""The sizes of the sampler's cache and calls, from the settings and the kind of device."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from mage_jax.config.settings import Settings
+from mage_jax.errors import UserError
+from mage_jax.forest import bucket
+from mage_jax.models import sharding
+from mage_jax.models.attention import KERNEL_MULTIPLE
+from mage_jax.models.decoder import Decoder
+
+# A page of one token shares every prefix. Accelerators want longer runs of memory.
+_PAGE_SIZES = {"cpu": 1, "gpu": 16, "tpu": 128}
+# Below this many multiplications a call costs the same whatever its size, so a small model gets
+# large buckets, and compiles few programs.
+_LEAST_WORK = 2**24
+# A CPU computes masked scores too, so it prefills in short rows that each read only their own past.
+_CPU_ROW_TOKENS = 128
+# A large model's token takes a CPU far longer than a call does, so long rounds would only idle.
+_CPU_ROUND_TOKENS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplerShapes:
+    """The sizes of the cache and of each call, in tokens unless they are named otherwise.
+
+    Attributes:
+      pages: In each layer of the cache, with the scratch page.
+      rows: The most responses that decode at once.
+      prefill_rows: How many rows of `row_tokens` queries fill a prefill call.
+      least_rows: The smallest bucket of rows, and of a prefill call's queries.
+      least_tokens: Queries and contexts come in multiples of this.
+      paged_kernel: Whether decoding reads pages in place with the TPU's kernel.
+      piecewise: Whether the cache is laid out for `attend_piecewise`.
+      unstacked: Whether decoding uses the copy that `weights.unstack` makes.
+    """
+
+    page_size: int
+    pages: int
+    rows: int
+    sequence_tokens: int
+    prefill_rows: int
+    row_tokens: int
+    round_tokens: int
+    least_rows: int
+    least_tokens: int
+    paged_kernel: bool = False
+    piecewise: bool = False
+    unstacked: bool = False
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def query_bucket(self, tokens: int) -> int:
+        return min(bucket(tokens, max(self.least_rows, self.least_tokens)), self.row_tokens)
+
+    def context_bucket(self, pages: int, queries: int = 0) -> int:
+        """Powers of two and the sizes halfway between, so at most a third is padding."""
+        least = self.pages_for(bucket(queries, self.least_tokens))
+        width = bucket(pages, least)
+        return width * 3 // 4 if width >= 4 * least and pages <= width * 3 // 4 else width
+
+    def prefill_context(self, path_pages: int) -> int:
+        """The most pages that a prefill row attends over. More would be mostly masked."""
+        return path_pages + self.pages_for(2 * self.row_tokens)
+
+    def row_bucket(self, rows: int) -> int:
+        return min(bucket(rows, self.least_rows), self.rows)
+
+    def decode_context(self, pages: int) -> int:
+        """No wider than one sequence needs. The kernel skips unused pages, so one width serves."""
+        longest, width = self.pages_for(self.sequence_tokens), self.context_bucket(pages)
+        return longest if self.paged_kernel or pages <= longest < width else width
+
+
+def choose_shapes(settings: Settings, decoder: Decoder) -> SamplerShapes:
+    """The shapes that suit `settings` on the devices of `decoder`."""
+    sampler, sequence = settings.sampler, settings.rollout.sequence_tokens
+    platform = sharding.platform(decoder.mesh)
+    page_size = _PAGE_SIZES[platform]
+    least = 32 if platform == "cpu" else KERNEL_MULTIPLE
+    sequence_pages = -(-sequence // page_size)
+    pages = -(-sampler.cache_tokens // page_size) or sampler.rows * sequence_pages
+    if pages < sequence_pages:
+        raise UserError(
+            f"sampler.cache_tokens is {sampler.cache_tokens}, but one prompt and response can take"
+            f" {sequence}. Raise it, or set it to 0."
+        )
+    prefill_tokens = -(-sampler.prefill_tokens // least) * least
+    row_tokens = min(prefill_tokens, _CPU_ROW_TOKENS) if platform == "cpu" else prefill_tokens
+    slow = is_slow(decoder)
+    return SamplerShapes(
+        page_size=page_size,
+        pages=pages + 1,
+        rows=sampler.rows,
+        sequence_tokens=sequence,
+        prefill_rows=prefill_tokens // row_tokens,
+        row_tokens=row_tokens,
+        round_tokens=min(sampler.round_tokens, _CPU_ROUND_TOKENS) if slow else sampler.round_tokens,
+        least_rows=bucket(_LEAST_WORK // decoder.architecture.layer_parameters, least // 4),
+        least_tokens=least,
+        paged_kernel=platform == "tpu" and settings.model.attention == "auto" and _tiles(decoder),
+        piecewise=platform == "cpu" and decoder.mesh.size == 1,
+        unstacked=slow and decoder.dtype == jnp.float32,  # Bfloat16 would round an adapter away.
+    )
+
+
+def is_slow(decoder: Decoder) -> bool:
+    """Whether it is a large model on a CPU, where calls and compiling cost little beside work."""
+    on_cpu = sharding.platform(decoder.mesh) == "cpu"
+    return on_cpu and decoder.architecture.layer_parameters > _LEAST_WORK
+
+
+def _tiles(decoder: Decoder) -> bool:
+    """Whether a device's share of a page has a shape that the paged kernel can take."""
+    shape, mesh = decoder.architecture, decoder.mesh
+    split = mesh.shape["tensor"] if sharding.head_axis(shape.kv_heads, mesh) else 1
+    words = 2 * shape.kv_heads // split * jnp.dtype(decoder.dtype).itemsize // 4
+    return shape.head_size % 128 == 0 and (words in (1, 2, 4) or words % 8 == 0)

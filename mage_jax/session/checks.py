@@ -1,0 +1,82 @@
+"""Checks a config against its game and model, before anything is compiled or written."""
+
+from collections.abc import Iterable
+
+from mage_jax.config.settings import Settings
+from mage_jax.errors import UserError
+from mage_jax.games.loading import load_opponent
+from mage_jax.games.protocol import Game
+from mage_jax.models.spec import ModelSpec
+from mage_jax.population.pool import parse_pool
+from mage_jax.rollout.contestants import SNAPSHOTS, Contestant, Script, Snapshot
+from mage_jax.rollout.probing import check_budgets, probe_game
+from mage_jax.tokens.chat import Codec
+
+_PROBED_EPISODES = 8
+
+
+def check_game_settings(settings: Settings, game: Game) -> None:
+    """Raises `UserError` unless the opponents suit the game, and the schedules are complete."""
+    _check_opponents(settings, game)
+    _check_schedules(settings)
+
+
+def check_lengths(settings: Settings, game: Game, spec: ModelSpec, codec: Codec) -> None:
+    """Raises `UserError` unless the game's prompts, the tokenizer and the model fit each other."""
+    rollout = settings.rollout
+    check_budgets(probe_game(game, rollout, _PROBED_EPISODES), rollout, codec)
+    architecture, length = spec.architecture, rollout.sequence_tokens
+    if codec.size > architecture.vocabulary:
+        raise UserError(
+            f"The tokenizer has {codec.size} tokens, but the model only {architecture.vocabulary}."
+        )
+    if length > architecture.max_positions:
+        raise UserError(
+            f"rollout.prompt_tokens and rollout.response_tokens come to {length}, but the model"
+            f" reads at most {architecture.max_positions} tokens."
+        )
+    if 0 < settings.learner.row_tokens < length:
+        raise UserError(
+            f"learner.row_tokens is {settings.learner.row_tokens}, but one prompt and response can"
+            f" take {length}. Raise it, or set it to 0."
+        )
+
+
+def check_scripts(game: Game, contestants: Iterable[Contestant]) -> None:
+    """Raises `UserError` if the game does not know one of the scripts among `contestants`."""
+    for contestant in contestants:
+        if isinstance(contestant, Script):
+            load_opponent(game, contestant.name)
+
+
+def _check_schedules(settings: Settings) -> None:
+    shares = (settings.optimizer.final_rate_share, settings.loss.final_entropy_share)
+    if shares != (1, 1) and not settings.optimizer.decay_steps:
+        raise UserError(
+            "optimizer.final_rate_share and loss.final_entropy_share need optimizer.decay_steps."
+        )
+
+
+def _check_opponents(settings: Settings, game: Game) -> None:
+    name, training, held_out = (
+        settings.game.name,
+        settings.population.opponents,
+        settings.eval.opponents,
+    )
+    if game.seats == 2 and not training:
+        raise UserError(f"'{name}' has two seats: set population.opponents, for one to 'random'.")
+    if game.seats == 1 and (training or held_out):
+        raise UserError(
+            f"'{name}' has no opponent: set population.opponents and eval.opponents to nothing."
+        )
+    check_scripts(game, [*parse_pool(training), *parse_pool(held_out)])
+    if SNAPSHOTS in parse_pool(training) and not settings.population.snapshot_every:
+        raise UserError("To play against 'snapshots', set population.snapshot_every.")
+    if any(isinstance(each, Snapshot) for each in parse_pool(training)):
+        raise UserError(
+            "population.opponents takes 'snapshots', not a single one, which may leave."
+        )
+    if SNAPSHOTS in parse_pool(held_out):
+        raise UserError(
+            "eval.opponents takes a single 'snapshot:STEP'; see also 'mage-jax league'."
+        )

@@ -1,0 +1,134 @@
+"""Writes down what a run does: metrics, evaluations and transcripts, to files and trackers."""
+
+import contextlib
+import dataclasses
+import logging
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+
+from mage_jax.config.settings import Settings
+from mage_jax.credit.advantages import Credit
+from mage_jax.devices import hosts
+from mage_jax.errors import UserError
+from mage_jax.evaluation.results import Evaluation
+from mage_jax.rollout.records import MetaEpisode
+from mage_jax.session.opening import Session
+from mage_jax.tracking import display, trackers
+from mage_jax.workdir import logs, storage
+from mage_jax.workdir.layout import Workdir
+
+_STEPS_WITHOUT_SIGNAL = 10
+
+
+@dataclasses.dataclass
+class RunLogger:
+    """Records a run. Only the leader has trackers and writes rows; each host writes transcripts."""
+
+    workdir: Workdir
+    session: Session
+    evaluated_steps: set[int]
+    mirrors: Sequence[trackers.Tracker] = ()
+    show: trackers.Tracker | None = None
+    _steps_without_signal: int = 0
+    _settings_stored: bool = False
+
+    @contextlib.contextmanager
+    def profiling(self, step: int) -> Iterator[None]:
+        """Records the block with JAX's profiler if `step` is the config's `profile_step`."""
+        with contextlib.ExitStack() as stack:
+            if step == self.session.settings.profile_step:
+                folder, _ = stack.enter_context(storage.on_disk(self.workdir.tensorboard))
+                stack.enter_context(jax.profiler.trace(folder))
+            yield
+
+    def write_metrics(self, step: int, row: Mapping[str, float]) -> None:
+        if not self.show:
+            return
+        if not self._settings_stored:  # Only now are they what the run was trained with.
+            self.workdir.write_settings(self.session.settings)
+            self._settings_stored = True
+        storage.append(self.workdir.metrics, logs.to_line({"step": step, **row}))
+        for track in (*self.mirrors, self.show):
+            track(step, row)
+        silent = row["zero_advantage_share"] == 1
+        self._steps_without_signal = self._steps_without_signal + 1 if silent else 0
+        if self._steps_without_signal == _STEPS_WITHOUT_SIGNAL:
+            logging.getLogger(__name__).warning(
+                "Every advantage has been 0 for %d steps, so nothing is being learned: the members"
+                " of each group score alike. Read a transcript; then try a larger"
+                " rollout.group_size or rollout.temperature, rollout.constrained, or an easier"
+                " game.",
+                _STEPS_WITHOUT_SIGNAL,
+            )
+
+    def write_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        if not self.show or step in self.evaluated_steps:
+            return
+        storage.append(
+            self.workdir.evaluations, logs.to_line({"step": step, **evaluation.to_json()})
+        )
+        scores = {
+            f"eval/{row.opponent}/episode_{row.episode}": row.score
+            for row in evaluation.rows
+            if row.score is not None
+        }
+        for track in self.mirrors:
+            track(step, scores)
+
+    def write_transcripts(
+        self, step: int, played: Sequence[MetaEpisode], credits: Sequence[Credit]
+    ) -> None:
+        """Writes whole groups, spread over the step so that every opponent and seat can appear."""
+        settings = self.session.settings
+        every, groups = settings.transcripts.every, settings.rollout.groups
+        if not every or (step % every and step not in (1, settings.steps)):
+            return
+        count = min(groups, settings.transcripts.groups)
+        spaced = [index * groups // count for index in range(count)]
+        if groups >= 2 * count:
+            spaced = [group + (group + index) % 2 for index, group in enumerate(spaced)]
+        ours = set(spaced[jax.process_index() :: jax.process_count()])
+        kept = [index for index, meta in enumerate(played) if meta.matchup.group in ours]
+        lines = logs.transcript_lines(
+            step, [played[i] for i in kept], [credits[i] for i in kept], self.session.codec
+        )
+        name = logs.transcript_name(step, jax.process_index())
+        storage.write(self.workdir.transcripts / name, "".join(lines))
+
+
+@contextlib.contextmanager
+def open_logger(workdir: Workdir, session: Session, step: int) -> Iterator[RunLogger]:
+    """A logger that goes on from `step`. It drops whatever an earlier attempt wrote after it."""
+    with contextlib.ExitStack() as stack:
+        logger, settings = RunLogger(workdir, session, set()), session.settings
+        with hosts.failing_together(UserError):
+            if hosts.is_leader() and settings.wandb.project:
+                logger.mirrors = [stack.enter_context(_wandb(workdir, settings))]
+        if hosts.is_leader():
+            logs.rewind(workdir.metrics, step)
+            logs.rewind_transcripts(workdir.transcripts, step)
+            # Without a checkpoint, even the evaluation of step 0 may be another model's.
+            evaluations = logs.rewind(workdir.evaluations, step or -1)
+            logger.evaluated_steps = {row["step"] for row in evaluations}
+            folder, publish = stack.enter_context(storage.on_disk(workdir.tensorboard))
+            board = trackers.tensorboard(folder, step + 1, publish)
+            logger.mirrors = [*logger.mirrors, stack.enter_context(board)]
+            logger.show = stack.enter_context(display.progress(session.settings.steps))
+        logger.evaluated_steps = hosts.all_gather(logger.evaluated_steps)[0]
+        yield logger
+
+
+@contextlib.contextmanager
+def _wandb(workdir: Workdir, settings: Settings) -> Iterator[trackers.Tracker]:
+    """A tracker for the one W&B run of `workdir`, whose id is kept there for every attempt."""
+    trackers.require_wandb()
+    identity = storage.read(workdir.wandb_id).strip() or uuid.uuid4().hex
+    storage.write(workdir.wandb_id, identity + "\n")
+    project, name, config = settings.wandb.project, workdir.root.name, dataclasses.asdict(settings)
+    with (
+        storage.on_disk(workdir.root) as (folder, _),
+        trackers.weights_and_biases(folder, project, name, identity, config) as track,
+    ):
+        yield track

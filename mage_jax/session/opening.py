@@ -1,0 +1,136 @@
+"""The one way in: every command opens a `Session` on a config, a run or both."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import jax
+from ml_collections import ConfigDict
+
+from mage_jax.config.checking import freeze
+from mage_jax.config.settings import Settings
+from mage_jax.devices import hosts, memory
+from mage_jax.devices.placement import Placement, place
+from mage_jax.devices.startup import start_up
+from mage_jax.errors import UserError
+from mage_jax.games.loading import load_game
+from mage_jax.games.protocol import Game
+from mage_jax.models.hub import ModelFiles
+from mage_jax.models.spec import ModelSpec
+from mage_jax.population.membership import Population
+from mage_jax.rollout.worker import WorkerSetup, collecting_rarely
+from mage_jax.rollout.workers import GameWorkers
+from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling.sampler import Sampler
+from mage_jax.session import checks, resolving
+from mage_jax.session.policies import Policies
+from mage_jax.session.runner import RolloutRunner
+from mage_jax.session.weights import ModelWeights, make_spec
+from mage_jax.tokens.chat import Codec
+from mage_jax.workdir import reading, storage
+from mage_jax.workdir.layout import Workdir
+
+Purpose = Literal["train", "play", "plan"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Session:
+    """Resolved settings, and what they name. Each part is loaded and checked on first use.
+
+    Attributes:
+      stored_spec: The model's spec as the run in `workdir` stored it, if that is to be used.
+    """
+
+    settings: Settings
+    workdir: Workdir | None = None
+    purpose: Purpose = "play"
+    stored_spec: ModelSpec | None = None
+
+    @functools.cached_property
+    def game(self) -> Game:
+        game = load_game(self.settings.game.name, self.settings.game.options)
+        checks.check_game_settings(self.settings, game)
+        return game
+
+    @functools.cached_property
+    def files(self) -> ModelFiles:
+        revision = self.stored_spec.revision if self.stored_spec else None
+        return ModelFiles(self.settings.model.source, revision)
+
+    @functools.cached_property
+    def spec(self) -> ModelSpec:
+        return self.stored_spec or make_spec(self.settings, self.game, self.files)
+
+    @functools.cached_property
+    def codec(self) -> Codec:
+        codec = Codec(self.spec.chat)
+        checks.check_lengths(self.settings, self.game, self.spec, codec)
+        return codec
+
+    @functools.cached_property
+    def placement(self) -> Placement:
+        settings, architecture = self.settings, self.spec.architecture
+        stop_tokens = self.codec.stop_tokens  # Checks the config before JAX looks for devices.
+        if self.purpose == "play":
+            settings = memory.with_cache_that_fits(settings, architecture)
+        return place(settings, architecture, stop_tokens, jax.devices(), jax.local_devices())
+
+    @functools.cached_property
+    def weights(self) -> ModelWeights:
+        return ModelWeights(self.settings, self.files, self.codec, self.placement)
+
+    @functools.cached_property
+    def policies(self) -> Policies:
+        return Policies(self.settings, self.game, self.spec, self.weights, self.workdir)
+
+    @property
+    def eval_options(self) -> SamplingOptions:
+        """How evaluation samples."""
+        evaluation = self.settings.eval
+        return SamplingOptions(evaluation.temperature, evaluation.top_k, evaluation.top_p)
+
+    def read_trained(self, step: int | None = None) -> tuple[Any, Population]:
+        """The run's trained weights and population after `step`; with no run, untrained ones."""
+        if not self.workdir:
+            return self.weights.untrained(), Population()
+        return reading.read_weights(self.workdir, self.weights.trained_layout(), step)
+
+    def make_sampler(self) -> Sampler:
+        return Sampler(self.placement.sampler, self.weights.writable)
+
+    @contextlib.contextmanager
+    def runner(self, stop: hosts.StopRequest | None = None) -> Iterator[RolloutRunner]:
+        """Starts this host's game workers and sampler, and ends the workers afterwards."""
+        setup = WorkerSetup(self.settings.game, self.settings.rollout, self.spec.chat)
+        with contextlib.closing(GameWorkers(setup)) as workers, collecting_rarely():
+            yield RolloutRunner(workers, self.make_sampler(), stop or hosts.StopRequest())
+
+
+def open_session(
+    config: ConfigDict | None, location: str | os.PathLike | None, purpose: Purpose = "play"
+) -> Session:
+    """Prepares the process, and resolves the settings. It loads nothing and writes nothing.
+
+    Args:
+      config: The config to use. To play, it may be None for the run's own.
+      location: The work directory. Without one, the model is untrained.
+      purpose: To `train` in that directory, to `play` on the devices here, or to `plan` for others.
+    """
+    workdir = None if location is None else Workdir(location)
+    if purpose == "plan":
+        start_up(described_tpu=True)
+        return Session(freeze(config), purpose=purpose)
+    if purpose == "play":
+        start_up()
+        settings = resolving.for_playing(config, workdir)
+        return Session(settings, workdir, purpose, workdir.read_spec() if workdir else None)
+    assert workdir, "Training needs a work directory."
+    start_up(workdir.compilation_cache if storage.is_bucket(workdir.root) else None)
+    with hosts.failing_together(UserError):
+        settings = resolving.for_training(config, workdir)
+        resuming = workdir.has_trained() and workdir.model.exists()
+        stored_spec = workdir.read_spec() if resuming else None
+    return Session(settings, workdir, purpose, stored_spec)

@@ -1,0 +1,57 @@
+"""Settles which settings a command runs with, from a config, a run's own or both."""
+
+import dataclasses
+import logging
+
+from ml_collections import ConfigDict
+
+from mage_jax import paths
+from mage_jax.config.checking import freeze
+from mage_jax.config.settings import MeshSettings, Settings
+from mage_jax.errors import UserError
+from mage_jax.games.loading import BUILT_IN, PATH_OPTIONS
+from mage_jax.population import pool
+from mage_jax.workdir.layout import Workdir
+
+
+def for_training(config: ConfigDict, workdir: Workdir) -> Settings:
+    """The settings of `config`, provided that any run in `workdir` can go on under them."""
+    settings = _with_absolute_paths(freeze(config))
+    if workdir.has_trained():
+        for change in workdir.check_resumable(settings):
+            logging.getLogger(__name__).info("%s.", change)
+    return settings
+
+
+def for_playing(config: ConfigDict | None, workdir: Workdir | None) -> Settings:
+    """The settings of `config`, or else the run's own, on whatever devices are here."""
+    own = workdir.read_settings() if workdir else None
+    settings = own if config is None else _with_absolute_paths(freeze(config))
+    if settings is None:
+        raise UserError("Give a work directory, or a config for an untrained model.")
+    if workdir and own:  # In play the seed does nothing but rebuild the run's starting weights.
+        settings = dataclasses.replace(settings, seed=own.seed)
+        workdir.check_same_model(settings)
+    return dataclasses.replace(settings, mesh=MeshSettings())
+
+
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """Makes every path absolute, so that a run opens from any directory."""
+    replace, model, game = dataclasses.replace, settings.model, settings.game
+    if model.source != "tiny":
+        model = replace(model, source=paths.absolute_folder(model.source))
+    files = {
+        name: str(paths.local(value).resolve())
+        for name, value in game.options.items()
+        if game.name in BUILT_IN and name in PATH_OPTIONS and value and isinstance(value, str)
+    }
+    population, evaluation = settings.population, settings.eval
+    return replace(
+        settings,
+        model=model,
+        game=replace(
+            game, name=paths.absolute_import_path(game.name), options=game.options | files
+        ),
+        population=replace(population, opponents=pool.with_absolute_paths(population.opponents)),
+        eval=replace(evaluation, opponents=pool.with_absolute_paths(evaluation.opponents)),
+    )

@@ -1,0 +1,71 @@
+"""Finds the checkpoint from which a run goes on, and undoes whatever came after it."""
+
+import logging
+from typing import Any
+
+from mage_jax.errors import UserError
+from mage_jax.learning import update
+from mage_jax.population.membership import Population
+from mage_jax.workdir import logs
+from mage_jax.workdir.checkpoints import CheckpointStore, DamagedCheckpoint
+from mage_jax.workdir.layout import Workdir
+
+_LOG = logging.getLogger(__name__)
+
+
+def restore_newest(
+    checkpoints: CheckpointStore, layout: update.TrainState
+) -> tuple[int, update.TrainState | None, Population]:
+    """The newest checkpoint that can be read. Damaged ones go only once an older one has loaded."""
+    damaged: dict[int, DamagedCheckpoint] = {}
+    for step in reversed(checkpoints.steps()):
+        try:
+            arrays, notes = checkpoints.restore(step, stored_arrays(layout))
+        except DamagedCheckpoint as error:
+            damaged[step] = error
+            continue
+        for later, problem in damaged.items():
+            _LOG.warning("%s. Going back to step %d.", problem, step)
+            checkpoints.delete(later)
+        _LOG.info("Resuming after step %d.", step)
+        adam = layout.adam._replace(**arrays["adam"])
+        return step, update.TrainState(arrays["trained"], adam), Population.from_json(notes)
+    if damaged:
+        raise UserError(
+            f"{next(iter(damaged.values()))}. No older checkpoint is whole; to start again from"
+            " step 1, choose a new --workdir."
+        )
+    return 0, None, Population()
+
+
+def check_restart(workdir: Workdir) -> None:
+    """Raises unless a run without a checkpoint may start again from step 1.
+
+    A kill can cost the steps up to the second checkpoint. If more are recorded, the checkpoints
+    were removed, and starting again would erase all that is left of the run.
+    """
+    if not (recorded := len(logs.read_rows(workdir.metrics))):
+        return
+    if recorded > 2 * workdir.read_settings().checkpoint.every:
+        raise UserError(
+            f"{workdir.root} records {recorded} steps, but has no checkpoint. Put one back to"
+            " resume, or choose a new --workdir."
+        )
+    _LOG.warning("There is no checkpoint, so steps 1 to %d are played again.", recorded)
+
+
+def rewind_snapshots(snapshots: CheckpointStore, population: Population, step: int) -> None:
+    """Deletes the snapshots that are ahead of the checkpoint, which the run will take again."""
+    if missing := set(population.steps) - set(snapshots.steps()):
+        raise UserError(
+            f"The checkpoint names the snapshot {snapshots.folder / str(min(missing))}, which is"
+            " missing. Put it back to resume."
+        )
+    for taken in snapshots.steps():
+        if taken >= step and taken not in population.steps:
+            snapshots.delete(taken)
+
+
+def stored_arrays(state: update.TrainState) -> dict[str, Any]:
+    """The items of a checkpoint."""
+    return {"trained": state.trained, "adam": state.adam._asdict()}

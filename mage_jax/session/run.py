@@ -1,0 +1,141 @@
+"""Opens a work directory for training: checks, locks, resumes, and saves on the way out."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import uuid
+from collections.abc import Callable, Iterator
+
+from mage_jax.devices import hosts
+from mage_jax.devices.memory import check_fit
+from mage_jax.errors import Stopped, UserError
+from mage_jax.learning import update
+from mage_jax.learning.learner import Learner
+from mage_jax.population.membership import Population
+from mage_jax.session import resuming
+from mage_jax.session.logger import RunLogger, open_logger
+from mage_jax.session.opening import Session
+from mage_jax.session.runner import RolloutRunner
+from mage_jax.workdir import lock
+from mage_jax.workdir.checkpoints import CheckpointStore, DamagedCheckpoint
+from mage_jax.workdir.layout import Workdir
+
+_LOG = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class TrainingRun:
+    """The parts of a run in progress. `step` is the last one that is complete."""
+
+    session: Session
+    learner: Learner
+    runner: RolloutRunner
+    logger: RunLogger
+    checkpoints: CheckpointStore
+    snapshots: CheckpointStore
+    population: Population
+    step: int
+    check_lock: Callable[[], None]
+
+    def take_snapshot(self) -> None:
+        """Adds the current policy to the population, if that is due and not yet done."""
+        settings = self.session.settings
+        every = settings.population.snapshot_every
+        if every and self.step % every == 0 and self.step not in self.population.steps:
+            self.snapshots.save(self.step, {"trained": self.learner.state.trained}, {})
+            self.snapshots.wait()
+            self.population = self.population.admit(self.step, settings.population, settings.seed)
+
+    def save(self) -> None:
+        """Writes a checkpoint, after deleting the snapshots that no checkpoint names any more."""
+        self.check_lock()
+        self.checkpoints.wait()
+        if not self.step or self.step in self.checkpoints.steps():
+            return
+        unused = set(self.snapshots.steps()) - set(self.population.steps)
+        for step in self.checkpoints.steps() if unused else ():
+            with contextlib.suppress(DamagedCheckpoint):
+                unused -= set(Population.from_json(self.checkpoints.restore(step, {})[1]).steps)
+        for step in sorted(unused):
+            self.snapshots.delete(step)
+        self.checkpoints.save(
+            self.step, resuming.stored_arrays(self.learner.state), self.population.to_json()
+        )
+
+
+@contextlib.contextmanager
+def open_run(session: Session) -> Iterator[TrainingRun]:
+    """Locks and resumes the session's work directory, and saves it if a signal stops the run.
+
+    Nothing is written until the config has passed every check and the weights have loaded.
+    """
+    settings, workdir, stop = session.settings, session.workdir, hosts.StopRequest()
+    assert workdir
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(stop.listening())
+        with hosts.failing_together(UserError):
+            weights, placement = session.weights, session.placement
+            check_fit(settings, placement)
+        runner = stack.enter_context(session.runner(stop))
+        constants = weights.constants()
+        trained = None if workdir.checkpoints.exists() else weights.untrained()
+        session.policies.check()
+
+        token = stack.enter_context(_claim(workdir, session))
+        checkpoints = CheckpointStore(workdir.checkpoints, settings.checkpoint.keep)
+        stack.callback(checkpoints.close)
+        layout = update.state_layout(placement.learner)
+        step, state, population = resuming.restore_newest(checkpoints, layout)
+        if not step:
+            resuming.check_restart(workdir)
+        elif step >= settings.steps:
+            _LOG.info("No step is left to train, so the stored config stays as it is.")
+        snapshots = CheckpointStore(workdir.population)
+        stack.callback(snapshots.close)
+        resuming.rewind_snapshots(snapshots, population, step)
+        state = state or update.initial_state(placement.learner, trained or weights.untrained())
+        learner = Learner(placement.learner, settings.optimizer, placement.rows, state, constants)
+        del state, trained  # The first update donates these.
+        run = TrainingRun(
+            session=session,
+            learner=learner,
+            runner=runner,
+            logger=stack.enter_context(open_logger(workdir, session, step)),
+            checkpoints=checkpoints,
+            snapshots=snapshots,
+            population=population,
+            step=step,
+            check_lock=functools.partial(lock.check_held, workdir.root, token),
+        )
+        try:
+            yield run
+        except Stopped:
+            run.save()
+            _LOG.info("Stopped after step %d. The same command resumes.", run.step)
+            raise
+
+
+@contextlib.contextmanager
+def _claim(workdir: Workdir, session: Session) -> Iterator[str]:
+    """Has the leader lock the folder, checks that all hosts share it, and yields the token."""
+    token = hosts.all_gather(uuid.uuid4().hex)[0]
+    with contextlib.ExitStack() as stack:
+        with hosts.failing_together(UserError):
+            if hosts.is_leader():
+                try:
+                    workdir.root.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(lock.locked(workdir.root, token))
+                except OSError as error:
+                    raise UserError(f"Cannot write to {workdir.root}: {error}") from error
+        with hosts.failing_together(UserError):
+            if lock.holder(workdir.root) != token:
+                raise UserError(
+                    "The hosts do not share the work directory. Give them all the same gs:// URL"
+                    " or network folder."
+                )
+        if hosts.is_leader():
+            if not workdir.has_trained():  # Else the logger stores them, with the first new step.
+                workdir.write_settings(session.settings)
+            workdir.write_spec(session.spec)
+        yield token

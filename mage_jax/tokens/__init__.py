@@ -1,0 +1,1 @@
+"""Chat formats, and the requests and responses that cross between the games and the sampler."""

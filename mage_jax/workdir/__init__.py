@@ -1,0 +1,1 @@
+"""The files of a run: layout, storage, lock, checkpoints and logs."""

@@ -1,0 +1,153 @@
+"""The layout of a work directory, and the files that say what run it holds."""
+
+import dataclasses
+import json
+import os
+from importlib import metadata
+from typing import Any
+
+from mage_jax.config import checking
+from mage_jax.config.settings import Settings
+from mage_jax.errors import UserError
+from mage_jax.models.architecture import from_config, to_config
+from mage_jax.models.spec import ModelSpec, starts_at_random
+from mage_jax.tokens.chat import ChatFormat
+from mage_jax.workdir import storage
+from mage_jax.workdir.lock import LOCK_FILE
+
+FORMAT = 1
+_PACKAGES = ("mage-jax", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "open_spiel")
+# With any of these changed, the stored weights would mean something else.
+_MODEL_FIELDS = (
+    "model.source",
+    "model.random_weights",
+    "model.tiny.",
+    "model.lora_",
+    "model.thinking",
+    "seed",
+)
+_GAME_FIELDS = ("game.name", "game.options.")
+_IF_MOVED = "If a file has only moved, put its new path in the run's config.json."
+
+
+class Workdir:
+    """The paths of one run, on a disk or in a bucket."""
+
+    def __init__(self, location: str | os.PathLike) -> None:
+        if not os.fspath(location):
+            raise UserError("The work directory is empty text. Give a folder or a gs:// URL.")
+        self.root = storage.resolve(location)
+        if set("[*?") & set(str(self.root)):  # Orbax would write checkpoints that it cannot read.
+            raise UserError(f"Choose a work directory without [, * or ? in its path: {self.root}")
+        self.config = self.root / "config.json"
+        self.model = self.root / "model.json"
+        self.metrics = self.root / "metrics.jsonl"
+        self.evaluations = self.root / "evaluations.jsonl"
+        self.transcripts = self.root / "transcripts"
+        self.checkpoints = self.root / "checkpoints"
+        self.population = self.root / "population"
+        self.tensorboard = self.root / "tensorboard"
+        self.league = self.root / "league.json"
+        self.wandb_id = self.root / "wandb_id.txt"
+        self.compilation_cache = self.root / "compilation_cache"
+
+    def holds_run(self) -> bool:
+        """Whether a run is here. Raises for a folder that holds something else."""
+        if self.config.exists():
+            return True
+        if self.root.exists():
+            if not self.root.is_dir():
+                raise UserError(f"The work directory {self.root} is a file.")
+            ours = {LOCK_FILE, ".config.json.partial", ".DS_Store", self.compilation_cache.name}
+            if storage.is_bucket(self.root):  # A folder made in the console lists itself.
+                ours.add(self.root.name)
+            if any(path.name not in ours for path in self.root.iterdir()):
+                raise self._foreign()
+        return False
+
+    def has_trained(self) -> bool:
+        """Whether a run has taken a step here. A new run may replace one that has not."""
+        if not self.holds_run():
+            return False
+        self.read_settings()  # A config.json may be someone else's.
+        return bool(storage.read(self.metrics)) or any(self.checkpoints.glob("*"))
+
+    def read_settings(self) -> Settings:
+        if not self.config.exists():
+            raise UserError(f"There is no run in {self.root}.")
+        stored = self._read(self.config)
+        if not isinstance(stored.get("format"), int):
+            raise self._foreign()
+        if stored["format"] > FORMAT:
+            raise UserError(
+                f"{self.root} has format {stored['format']}, but this version of mage-jax reads up"
+                f" to {FORMAT}. Upgrade it."
+            )
+        if "config" not in stored:
+            raise self._foreign()
+        return checking.freeze(stored["config"])
+
+    def write_settings(self, settings: Settings) -> None:
+        versions = {package: metadata.version(package) for package in _PACKAGES}
+        stored = {"format": FORMAT, "config": dataclasses.asdict(settings), "versions": versions}
+        storage.write(self.config, json.dumps(stored, indent=2) + "\n")
+
+    def read_spec(self) -> ModelSpec:
+        stored = self._read(self.model)
+        try:
+            chat = ChatFormat(
+                **stored["chat"] | {"stop_tokens": tuple(stored["chat"]["stop_tokens"])}
+            )
+            return ModelSpec(from_config(stored["architecture"]), chat, stored["revision"])
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{self.model} is damaged: {error}") from error
+
+    def write_spec(self, spec: ModelSpec) -> None:
+        stored = dataclasses.asdict(spec) | {"architecture": to_config(spec.architecture)}
+        storage.write(self.model, json.dumps(stored) + "\n")
+
+    def check_resumable(self, settings: Settings) -> list[str]:
+        """Describes how `settings` differ from the stored ones, or raises if they may not."""
+        changes = differences(self.read_settings(), settings)
+        if fixed := self._fixed(changes, settings, _MODEL_FIELDS + _GAME_FIELDS):
+            raise UserError(
+                f"{self.root} holds a run with another model or game: {'; '.join(fixed)}."
+                f" Choose a new --workdir, or change those back. {_IF_MOVED}"
+            )
+        return changes
+
+    def check_same_model(self, settings: Settings) -> None:
+        """Raises unless `settings` name the run's model. They may name another game."""
+        changes = differences(self.read_settings(), settings)
+        if fixed := self._fixed(changes, settings, _MODEL_FIELDS):
+            raise UserError(f"{self.root} holds another model: {'; '.join(fixed)}. {_IF_MOVED}")
+
+    def _fixed(self, changes: list[str], settings: Settings, fields: tuple[str, ...]) -> list[str]:
+        """The `changes` to `fields`, and any that would need the chat template's other mode."""
+        fixed = [change for change in changes if change.startswith(fields)]
+        decoding = [change for change in changes if change.startswith("rollout.constrained")]
+        thinks = settings.model.thinking and not starts_at_random(settings.model)
+        if decoding and thinks and "<think>" in self.read_spec().chat.tokenizer:
+            fixed.append(f"{decoding[0]}, which switches thinking")
+        return fixed
+
+    def _read(self, path: Any) -> dict[str, Any]:
+        try:
+            stored = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read {path}: {error}") from error
+        if not isinstance(stored, dict):
+            raise self._foreign()
+        return stored
+
+    def _foreign(self) -> UserError:
+        return UserError(f"{self.root} holds something other than a run. Choose another folder.")
+
+
+def differences(old: Settings, new: Settings) -> list[str]:
+    before, after = (checking.flatten(dataclasses.asdict(each)) for each in (old, new))
+    return [
+        f"{name} was {before.get(name)!r} and is now {after.get(name)!r}"
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]

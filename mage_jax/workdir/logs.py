@@ -1,0 +1,85 @@
+"""Files with one JSON object a line, each for a step: metrics, evaluations and transcripts."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from mage_jax.credit.advantages import Credit
+from mage_jax.rollout.records import MetaEpisode
+from mage_jax.tokens.chat import Codec
+from mage_jax.workdir import storage
+
+
+def to_line(row: Mapping[str, Any]) -> str:
+    """JSON has no NaN, so a value that is not finite becomes null."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in row.items()
+    }
+    return json.dumps(finite) + "\n"
+
+
+def read_rows(path: epath.Path) -> list[dict[str, Any]]:
+    """Skips a line that a kill or a full disk left half written."""
+    rows = []
+    for number, line in enumerate(storage.read(path).splitlines(), start=1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            logging.getLogger(__name__).warning("Skipping the broken line %d of %s.", number, path)
+    return rows
+
+
+def rewind(path: epath.Path, step: int) -> list[dict[str, Any]]:
+    """Drops the rows after `step`, which a resumed run writes again, and returns the others."""
+    rows = [row for row in read_rows(path) if row["step"] <= step]
+    if path.exists():
+        storage.write(path, "".join(map(to_line, rows)))
+    return rows
+
+
+def transcript_name(step: int, host: int) -> str:
+    return f"step_{step:06d}_host_{host:03d}.jsonl"
+
+
+def rewind_transcripts(folder: epath.Path, step: int) -> None:
+    for path in folder.glob("*.jsonl"):
+        if (ours := re.fullmatch(r"step_(\d+)_host_\d+", path.stem)) and int(ours[1]) > step:
+            path.unlink()
+
+
+def transcript_lines(
+    step: int, played: Sequence[MetaEpisode], credits: Sequence[Credit], codec: Codec
+) -> Iterator[str]:
+    for meta, credit in zip(played, credits, strict=True):
+        turns = [
+            {
+                "episode": turn.episode,
+                "kind": turn.kind,
+                "anchor": turn.anchor,
+                "prompt": codec.decode(turn.request.prompt),
+                "response": codec.decode(turn.response.tokens),
+                "reward": turn.reward,
+                "penalty": turn.penalty,
+                "return": float(credit.returns[index]),
+                "advantage": float(credit.advantages[index]),
+            }
+            for index, turn in enumerate(meta.turns)
+        ]
+        matchup = meta.matchup
+        yield to_line(
+            {
+                "step": step,
+                "group": matchup.group,
+                "opponent": matchup.opponent.name,
+                "seat": matchup.seat,
+                "scores": [outcome.score for outcome in meta.outcomes],
+                "successes": [outcome.success for outcome in meta.outcomes],
+                "turns": turns,
+            }
+        )

@@ -1,0 +1,111 @@
+import dataclasses
+import functools
+import importlib.util
+import math
+import re
+
+import jax
+import pytest
+from jax._src.pallas.mosaic import tpu_info
+
+import mage_jax
+from mage_jax.config import checking as configs
+from mage_jax.devices import lowering, memory, slices
+from mage_jax.devices.placement import place
+from mage_jax.models import sharding
+from mage_jax.models.spec import architecture_of
+from tests.commands import SMALL, call, train
+
+needs_compiler = pytest.mark.skipif(
+    importlib.util.find_spec("libtpu") is None, reason="Install the 'tpu' extra."
+)
+
+
+def test_the_peak_is_all_that_stays_and_the_largest_program():
+    resident = {"training state": 5, "KV cache": 20, "starting model": 1}
+    plan = memory.Plan(32, resident, {"update": 6, "decode": 2}, {}, decode_rows=8)
+    assert (plan.peak_bytes, plan.fits, plan.advice()) == (32, True, [])
+    plan = dataclasses.replace(plan, limit_bytes=31)
+    assert not plan.fits
+    assert [line.partition(" (")[0] for line in plan.advice()] == [
+        "KV cache",
+        "update",
+        "training state",
+    ]
+
+
+@pytest.mark.parametrize("topology", ["v6e-12", "v9-8", "sixteen"])
+def test_an_unknown_topology_is_refused(topology):
+    assert (
+        f"Unknown topology '{topology}'" in call("plan", SMALL, f"--topology={topology}").refusal()
+    )
+
+
+def test_a_run_that_does_not_fit_the_real_devices_is_refused_before_it_writes(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(memory, "device_limit", lambda: 5_000_000)
+    assert "KV cache" in train(tmp_path / "run", "sampler.cache_tokens=20000").refusal()
+    assert not (tmp_path / "run").exists()
+    monkeypatch.setattr(memory, "device_limit", lambda: 10**9)
+    train(tmp_path / "run", "steps=1").succeeded()
+
+
+def arrays_in(program):
+    """The operation and shape of each array that a compiled program makes."""
+    found = re.findall(r"= \(?\w+\[([\d,]+)\][^=\n]*? ([\w-]+)\(", program)
+    return [(operation, tuple(map(int, shape.split(",")))) for shape, operation in found]
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_the_papers_kuhn_recipe_fits_a_v6e_16_with_lean_programs(monkeypatch):
+    texts, compile_for_real = [], jax.stages.Lowered.compile
+
+    def keep_text(lowered):
+        compiled = compile_for_real(lowered)
+        texts.append(compiled.as_text())
+        return compiled
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", keep_text)
+    settings = configs.freeze(mage_jax.get_config("paper:kuhn"))
+    plan = slices.plan_for_slice(settings, "v6e-16")
+    assert plan.fits and plan.decode_rows >= 64
+    assert plan.resident_bytes["training state"] == pytest.approx(4.02e9 * 12 / 16, rel=0.01)
+    assert all(0 < seconds < 1 for seconds in plan.estimated_seconds.values())
+    update, prefill, decode, _ = texts
+    assert "splash_mha_dkv" in update and "splash_mha_fwd" in prefill
+    assert "ragged_paged_attention" in decode
+
+    # A copy of the cache or a gather of the weights would show among the temporaries.
+    weights = plan.resident_bytes["sampler's weights"]
+    assert max(plan.temporary_bytes["decode"], plan.temporary_bytes["prefill"]) < weights / 2
+    gathered = [math.prod(shape) for name, shape in arrays_in(decode) if "all-gather" in name]
+    assert max(gathered, default=0) <= settings.sampler.rows * 151936
+    logits = [math.prod(shape) // 151936 for _, shape in arrays_in(update) if 151936 in shape]
+    assert logits and max(logits) <= 2560  # The output matrix, and never a row of 12,288 tokens.
+
+
+@needs_compiler
+@pytest.mark.parametrize("game", ["tictactoe", "webshop"])
+def test_the_paper_presets_lower_for_a_tpu_with_its_kernels(game):
+    settings = configs.freeze(mage_jax.get_config(f"paper:{game}"))
+    lowered = lowering.lower_all(settings, slices.place_on_slice(settings, "v5p-16"))
+    for name in ("update", "prefill", "decode"):
+        assert "tpu_custom_call" in lowered[name].as_text()
+
+
+def test_the_tpu_kernels_lower_without_the_compiler(monkeypatch):
+    """CPU devices stand in for a v6e's chips. This checks Pallas's rules, and not what fits."""
+    chip = tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V6E, 1)
+    monkeypatch.setitem(tpu_info.registry, "cpu", lambda: chip)
+    for_tpu = functools.partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",))
+    monkeypatch.setattr(jax.stages.Traced, "lower", for_tpu)
+    monkeypatch.setattr(sharding, "platform", lambda mesh: "tpu")
+    settings = configs.freeze(mage_jax.get_config("paper:kuhn"))
+    architecture, devices = architecture_of(settings.model.source), jax.devices()
+    placement = place(settings, architecture, (0,), devices, devices[:4])
+    lowered = lowering.lower_all(settings, placement)
+    assert "splash_mha_dkv" in lowered["update"].as_text()
+    assert "splash_mha_fwd" in lowered["prefill"].as_text()
+    assert "ragged_paged_attention" in lowered["decode"].as_text()

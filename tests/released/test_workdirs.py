@@ -1,0 +1,66 @@
+"""Runs of format 1, which every later version must open whole. Never regenerate them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.commands import SMALL, call, read_lines
+
+# What commit e631623 logged when it took step 3 of each.
+NEXT_LOSS = {"league_run": -0.05816269665956497, "lora_run": 0.1313965767621994}
+
+
+@pytest.fixture(params=NEXT_LOSS)
+def workdir(request, tmp_path):
+    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / request.param)
+
+
+def scores(evaluation):
+    return {(row["opponent"], row["episode"]): row["score"] for row in evaluation["rows"]}
+
+
+def test_its_checkpoint_and_any_snapshot_score_as_they_did(workdir):
+    recorded = {row["step"]: scores(row) for row in read_lines(workdir / "evaluations.jsonl")}
+    assert recorded[0] != recorded[2]
+    for step in (0, 2) if workdir.name == "league_run" else (2,):
+        evaluation = call("eval", f"--workdir={workdir}", f"--step={step}", "--json").json()
+        assert scores(evaluation) == pytest.approx(recorded[step])
+
+
+def test_it_resumes_with_its_own_config_and_its_population(workdir):
+    before = read_lines(workdir / "metrics.jsonl")
+    messages = call("train", f"--workdir={workdir}", "--config.steps=3").succeeded().stderr
+    assert messages.count(" and is now ") == 1
+    *kept, new = read_lines(workdir / "metrics.jsonl")
+    assert kept == before and new["step"] == 3
+    assert new["loss"] == pytest.approx(NEXT_LOSS[workdir.name], abs=1e-5)
+    assert ("opponent/snapshot:0" in new) == (workdir.name == "league_run")
+
+
+def test_its_policies_give_each_action_the_probability_that_they_did(workdir):
+    def exploitabilities(league):
+        return {member["name"]: member["exploitability"] for member in league["members"]}
+
+    recorded = exploitabilities(json.loads((workdir / "league.json").read_text()))
+    league = call("league", f"--workdir={workdir}", "--tasks=2", "--json").json()
+    assert exploitabilities(league) == pytest.approx(recorded, abs=1e-5)
+
+
+def test_it_is_reported(workdir):
+    call("report", workdir).succeeded()
+    page = (workdir / "report.html").read_text()
+    assert workdir.name in page and "You hold the" in page
+
+
+def test_it_is_exported_as_a_model_that_scores_the_same(workdir, tmp_path):
+    call("export", f"--workdir={workdir}", f"--to={tmp_path}/model").succeeded()
+    own = call("eval", f"--workdir={workdir}", "--json").json()
+    stored = json.loads((workdir / "config.json").read_text())["config"]
+    flags = (
+        f"--config.model.source={tmp_path}/model",
+        f"--config.population.opponents={','.join(stored['population']['opponents'])}",
+        "--config.population.snapshot_every=2",
+    )
+    assert scores(call("eval", SMALL, *flags, "--json").json()) == pytest.approx(scores(own))
