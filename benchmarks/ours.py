@@ -70,7 +70,7 @@ def learn(job: Job) -> Result:
     assert isinstance(work, Replay)
     model, settings = _weights(job, work.settings), freeze(work.settings)
     spec = model.placement.learner
-    state = update.initial_state(spec, model.untrained())
+    state = update.initial_state(spec, settings.optimizer, model.untrained())
     replay = dataclasses.replace(work, adapter=_adapter(settings, state.trained))
     learner = Learner(spec, settings.optimizer, model.placement.rows, state, model.constants())
     minibatches = [[_example(turn) for turn in turns] for turns in work.minibatches]

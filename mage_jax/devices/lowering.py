@@ -75,7 +75,7 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
         kinds.append(targets(choosing=True))
     nodes = array(jnp.int32, *leading, rows.tokens)
     batch = Batch(nodes, nodes, nodes, tuple(kinds), array(jnp.int32))
-    state, constants = update.state_layout(learner), constants_layout(placement)
+    state, constants = update.state_layout(learner, settings.optimizer), constants_layout(placement)
     rates = update.rates_at(1, settings)
     return update.update.lower(learner, settings.optimizer, state, constants, batch, rates)
 

@@ -103,7 +103,7 @@ def make_plan(settings: Settings, placement: Placement, limit_bytes: int) -> Pla
     population = settings.population
     snapshots = min(population.active_snapshots, population.capacity) if SNAPSHOTS in pool else 0
     resident = {
-        "training state": _bytes(update.state_layout(placement.learner)),
+        "training state": _bytes(update.state_layout(placement.learner, settings.optimizer)),
         "starting model": _bytes(lowering.constants_layout(placement).starting),
         "sampler's weights": _bytes(policy),
         "opponents' weights": snapshots * _bytes(policy[placement.learner.collection])

@@ -21,7 +21,7 @@ class TrainState:
     """All that training changes, in float32 so that small updates are not rounded away."""
 
     trained: Any  # The `adapter` under LoRA, else the `params`.
-    adam: optax.ScaleByAdamState
+    optimizer: optax.OptState
 
 
 @flax.struct.dataclass
@@ -42,16 +42,33 @@ def rates_at(step: int, settings: Settings) -> Rates:
     )
 
 
-def state_layout(spec: LearnerSpec) -> TrainState:
+def make_optimizer(settings: OptimizerSettings, learning_rate: Any) -> optax.GradientTransformation:
+    """AdamW on the clipped gradient. Its state does not depend on the arguments' values."""
+    return optax.chain(
+        optax.clip_by_global_norm(settings.max_gradient_norm),
+        optax.adamw(learning_rate, weight_decay=settings.weight_decay),
+    )
+
+
+def state_layout(spec: LearnerSpec, settings: OptimizerSettings) -> TrainState:
     """A `ShapeDtypeStruct` with its sharding for each array of the state."""
     trained = weights.layout(spec.decoder, spec.collection)
-    count = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(spec.decoder.mesh))
-    return TrainState(trained, optax.ScaleByAdamState(count, trained, trained))
+    optimizer, everywhere = make_optimizer(settings, 0.0), sharding.replicated(spec.decoder.mesh)
+    state = optax.tree_map_params(
+        optimizer,
+        lambda _, weight: weight,
+        jax.eval_shape(optimizer.init, trained),
+        trained,
+        transform_non_params=lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere),
+    )
+    return TrainState(trained, state)
 
 
-def initial_state(spec: LearnerSpec, trained: Any) -> TrainState:
-    where = weights.shardings(state_layout(spec).adam)
-    return TrainState(trained, jax.jit(optax.scale_by_adam().init, out_shardings=where)(trained))
+def initial_state(spec: LearnerSpec, settings: OptimizerSettings, trained: Any) -> TrainState:
+    """The state before the first update, which starts from the weights `trained`."""
+    where = weights.shardings(state_layout(spec, settings).optimizer)
+    initialise = jax.jit(make_optimizer(settings, 0.0).init, out_shardings=where)
+    return TrainState(trained, initialise(trained))
 
 
 def batch_sharding(array: Any, mesh: Mesh) -> NamedSharding:
@@ -72,7 +89,7 @@ def place_batch(batch: Batch, mesh: Mesh) -> Batch:
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def update(
     spec: LearnerSpec,
-    optimizer: OptimizerSettings,
+    settings: OptimizerSettings,
     state: TrainState,
     constants: Constants,
     batch: Batch,
@@ -80,15 +97,16 @@ def update(
 ) -> tuple[TrainState, dict[str, jax.Array]]:
     """One step of AdamW. If the loss or the gradient is not finite, the state stays as it was."""
     grads, metrics = gradient.gradient(spec, state.trained, constants, batch, rates.entropy_weight)
-    norm = optax.tree.norm(grads)
-    grads = optax.tree.scale(jnp.minimum(1, optimizer.max_gradient_norm / norm), grads)
-    direction, adam = optax.scale_by_adam().update(grads, state.adam)
-    direction = optax.tree.add_scale(direction, optimizer.weight_decay, state.trained)
-    moved = TrainState(optax.tree.add_scale(state.trained, -rates.learning_rate, direction), adam)
+    changes, optimizer = make_optimizer(settings, rates.learning_rate).update(
+        grads, state.optimizer, state.trained
+    )
+    moved = TrainState(optax.apply_updates(state.trained, changes), optimizer)
 
+    norm = optax.tree.norm(grads)
     finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
     state = optax.tree.where(finite, moved, state)
-    state = jax.lax.with_sharding_constraint(state, weights.shardings(state_layout(spec)))
+    where = weights.shardings(state_layout(spec, settings))
+    state = jax.lax.with_sharding_constraint(state, where)
     return state, metrics | {"grad_norm": norm, "skipped_updates": ~finite}
 
 

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+import optax
+
 from mage_jax.errors import UserError
 from mage_jax.learning import update
 from mage_jax.population.membership import Population
@@ -28,8 +30,10 @@ def restore_newest(
             _LOG.warning("%s. Going back to step %d.", problem, step)
             checkpoints.delete(later)
         _LOG.info("Resuming after step %d.", step)
-        adam = layout.adam._replace(**arrays["adam"])
-        return step, update.TrainState(arrays["trained"], adam), Population.from_json(notes)
+        state = update.TrainState(
+            arrays["trained"], optax.tree.set(layout.optimizer, **arrays["adam"])
+        )
+        return step, state, Population.from_json(notes)
     if damaged:
         raise UserError(
             f"{next(iter(damaged.values()))}. No older checkpoint is whole; to start again from"
@@ -68,4 +72,5 @@ def rewind_snapshots(snapshots: CheckpointStore, population: Population, step: i
 
 def stored_arrays(state: update.TrainState) -> dict[str, Any]:
     """The items of a checkpoint."""
-    return {"trained": state.trained, "adam": state.adam._asdict()}
+    adam = {name: optax.tree.get(state.optimizer, name) for name in ("count", "mu", "nu")}
+    return {"trained": state.trained, "adam": adam}

@@ -85,7 +85,7 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
         token = stack.enter_context(_claim(workdir, session))
         checkpoints = CheckpointStore(workdir.checkpoints, settings.checkpoint.keep)
         stack.callback(checkpoints.close)
-        layout = update.state_layout(placement.learner)
+        layout = update.state_layout(placement.learner, settings.optimizer)
         step, state, population = resuming.restore_newest(checkpoints, layout)
         if not step:
             resuming.check_restart(workdir)
@@ -94,7 +94,9 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
         snapshots = CheckpointStore(workdir.population)
         stack.callback(snapshots.close)
         resuming.rewind_snapshots(snapshots, population, step)
-        state = state or update.initial_state(placement.learner, trained or weights.untrained())
+        if state is None:
+            trained = trained or weights.untrained()
+            state = update.initial_state(placement.learner, settings.optimizer, trained)
         learner = Learner(placement.learner, settings.optimizer, placement.rows, state, constants)
         del state, trained  # The first update donates these.
         run = TrainingRun(

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from mage_jax.config.settings import LossSettings
+from mage_jax.config.settings import LossSettings, OptimizerSettings
 from mage_jax.learning import gradient, update
 from mage_jax.learning.gradient import Constants
 from mage_jax.learning.packing import RowShape
@@ -127,7 +127,7 @@ def test_no_array_holds_more_than_a_chunk_of_logits():
     spec = separate.learner_spec(
         architecture=dataclasses.replace(toy.ARCHITECTURE, vocabulary=1009)
     )
-    params = update.state_layout(spec).trained
+    params = update.state_layout(spec, OptimizerSettings()).trained
     constants = Constants(params, np.ones(1009, bool))
     program = jitted_gradient.lower(spec, params, constants, separate.packed(SCORED), 0.0)
     shapes = [

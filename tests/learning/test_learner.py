@@ -26,7 +26,7 @@ RATES = update.Rates(1e-3, separate.ENTROPY_WEIGHT)
 def make_learner(arrays=START, spec=None):
     spec = spec or separate.learner_spec()
     trained, starting = (toy.on_devices(spec.decoder, arrays)["params"] for _ in range(2))
-    state = update.initial_state(spec, trained)
+    state = update.initial_state(spec, OPTIMIZER, trained)
     return Learner(spec, OPTIMIZER, separate.ROWS, state, Constants(starting, toy.WRITABLE))
 
 
