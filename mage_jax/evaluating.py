@@ -5,7 +5,7 @@ import os
 
 from ml_collections import ConfigDict
 
-from mage_jax.config.settings import ModelSettings
+from mage_jax.config.sections.model import ModelSettings
 from mage_jax.errors import UserError
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.population.pool import evaluated_opponents

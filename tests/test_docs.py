@@ -8,23 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from docs import field_table
 from mage_jax.config.checking import fields
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def table_row(name, field):
-    default = field.default_factory()
-    return f"| `{name}` | `{default!r}` | {field.metadata['doc']} |"
-
-
 def test_the_configuration_page_has_every_field_with_its_default():
-    page = (ROOT / "docs" / "configuration.md").read_text()
-    listed = page.partition("## Fields")[2].splitlines()
-    assert [line for line in listed if line.startswith("| `")] == [
-        table_row(*each) for each in fields()
-    ]
+    assert field_table.PAGE.read_text() == field_table.page_with_table(), "Run docs/field_table.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -49,9 +49,9 @@ def imported_by(path):
 
 @pytest.fixture(scope="module")
 def imports():
-    """The package's own `__init__` is left out: it imports each name only on first use."""
+    """Two `__init__` files are left out, which only pass on public names of the modules below."""
     graph = {name_of(path): set(imported_by(path)) for path in PACKAGE.rglob("*.py")}
-    return graph | {"mage_jax": set()}
+    return graph | {"mage_jax": set(), "mage_jax.games.kuhn": set()}
 
 
 def test_there_is_no_import_cycle(imports):

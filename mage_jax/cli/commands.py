@@ -58,10 +58,8 @@ def run_league(flags: Namespace) -> None:
 
 
 def run_report(flags: Namespace) -> None:
-    from mage_jax.devices.startup import start_up
     from mage_jax.report.page import write_report
 
-    start_up()
     print(write_report(flags.workdirs, flags.to))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from mage_jax.config.settings import CreditSettings
+from mage_jax.config.sections.learning import CreditSettings
 from mage_jax.credit.returns import episode_signals, turn_returns
 from mage_jax.rollout.records import MetaEpisode
 

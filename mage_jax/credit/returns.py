@@ -2,7 +2,7 @@
 
 import itertools
 
-from mage_jax.config.settings import CreditSettings
+from mage_jax.config.sections.learning import CreditSettings
 from mage_jax.rollout.records import MetaEpisode
 
 

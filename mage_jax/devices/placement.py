@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from mage_jax.config.settings import MeshSettings, Settings
+from mage_jax.config.sections.devices import MeshSettings
+from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.learning.gradient import LearnerSpec
 from mage_jax.learning.packing import RowShape

@@ -1,7 +1,11 @@
 """The one call that changes a process's global state: JAX's config, fsspec's, the environment."""
 
+import dataclasses
 import logging
 import os
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import fsspec.config
 import jax
@@ -21,6 +25,8 @@ def start_up(shared_cache: os.PathLike | None = None, described_tpu: bool = Fals
     # Hosts learn of each other's files by looking, and gcsfs would remember a listing for ever.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates every save there.
+    if not isinstance(sys.unraisablehook, _QuietOnLateTransfers):
+        sys.unraisablehook = _QuietOnLateTransfers(sys.unraisablehook)
     if not machine.has_tpu():
         # Installed for `plan` on a machine without a TPU, libtpu would wait for a metadata server.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
@@ -30,6 +36,21 @@ def start_up(shared_cache: os.PathLike | None = None, described_tpu: bool = Fals
         # libtpu 0.0.42 spins on the Python stack frames of the decode program for a v5p.
         jax.config.update("jax_traceback_in_locations_limit", 0)
     _use_compilation_cache(shared_cache)
+
+
+@dataclasses.dataclass(frozen=True)
+class _QuietOnLateTransfers:
+    """Drops the tracebacks that would bury our own message about a failed save or restore.
+
+    Orbax closes its event loop when one array fails, and TensorStore then reports the end of each
+    of the others to that loop.
+    """
+
+    otherwise: Callable[[Any], Any]
+
+    def __call__(self, unraisable: Any) -> None:
+        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+            self.otherwise(unraisable)
 
 
 def _use_compilation_cache(shared: os.PathLike | None) -> None:

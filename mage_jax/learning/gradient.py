@@ -11,7 +11,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from mage_jax.config.settings import LossSettings
+from mage_jax.config.sections.learning import LossSettings
 from mage_jax.learning import loss
 from mage_jax.learning.batch import Batch, Targets
 from mage_jax.models import attention, logits, sharding, weights
@@ -194,12 +194,7 @@ def _terms(
 
 def _forward(spec: LearnerSpec, variables: Variables, rows: Batch) -> _Output:
     decoder = spec.decoder
-    backend = attention.choose_backend(spec.attention, decoder.mesh, causal=True)
-    mask = attention.tree_mask(jnp.arange(rows.ends.shape[1])[None], rows.ends)
-
-    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, *_: Any) -> Any:
-        return backend(queries, keys, values, mask), None
-
+    attend = attention.over_forest(decoder, spec.attention, rows.ends, rows.positions)
     hidden, _ = decoder.run(variables, rows.tokens, rows.positions, attend)
     return _Output(hidden, decoder.head(variables))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
-from mage_jax.config.settings import OptimizerSettings
+from mage_jax.config.sections.learning import OptimizerSettings
 from mage_jax.errors import RunError
 from mage_jax.learning import packing, update
 from mage_jax.learning.batch import Batch

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from mage_jax import seeds
-from mage_jax.config.settings import LearnerSettings
+from mage_jax.config.sections.devices import LearnerSettings
 from mage_jax.credit.advantages import Credit
 from mage_jax.learning.packing import Example, fill_rows, make_example
 from mage_jax.rollout.records import MetaEpisode

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mage_jax.config.settings import OptimizerSettings, Settings
+from mage_jax.config.sections.learning import OptimizerSettings
+from mage_jax.config.settings import Settings
 from mage_jax.learning import gradient
 from mage_jax.learning.batch import Batch
 from mage_jax.learning.gradient import Constants, LearnerSpec

@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from mage_jax.models import sharding
+from mage_jax.models.decoder import Attend, Decoder
 from mage_jax.models.products import softmax_product
 
 # (queries [B,T,H,E], keys [B,S,K,E], values [B,S,K,E], mask [B,T,S]) → [B,T,H,E]
@@ -151,3 +153,20 @@ def _cudnn_takes(head_size: int) -> bool:
 def choose_backend(name: str, mesh: Mesh, causal: bool = False) -> Backend:
     """The back end for the config field `model.attention`. For `causal`, see `blocked`."""
     return plain if name == "plain" else functools.partial(fastest, mesh=mesh, causal=causal)
+
+
+def over_forest(decoder: Decoder, name: str, ends: jax.Array, depths: jax.Array) -> Attend:
+    """Attention within rows that each hold whole prefix trees, as the learner packs them.
+
+    Args:
+      name: The config field `model.attention`.
+      ends: [B, T] One past each node's last descendant.
+      depths: [B, T] Each node's position in its sequence.
+    """
+    backend = choose_backend(name, decoder.mesh, causal=True)
+    mask = tree_mask(jnp.arange(ends.shape[1])[None], ends)
+
+    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, *_: Any) -> Any:
+        return backend(queries, keys, values, mask), None
+
+    return attend

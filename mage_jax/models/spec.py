@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from mage_jax.config.settings import ModelSettings
+from mage_jax.config.sections.model import ModelSettings
 from mage_jax.models import hub, tiny
 from mage_jax.models.architecture import KNOWN, Architecture
 from mage_jax.tokens.chat import ChatFormat, Codec

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import tokenizers
 
-from mage_jax.config.settings import TinySettings
+from mage_jax.config.sections.model import TinySettings
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import Architecture
 from mage_jax.tokens.chat import ChatFormat

@@ -1,7 +1,8 @@
 """Decides who plays whom, in which seat and on which deals, in a training step."""
 
 from mage_jax import seeds
-from mage_jax.config.settings import RolloutSettings, Settings
+from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.config.settings import Settings
 from mage_jax.population.pool import Pool, draw_opponents
 from mage_jax.rollout.records import Matchup
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mage_jax import seeds
-from mage_jax.config.settings import PopulationSettings
+from mage_jax.config.sections.games import PopulationSettings
 from mage_jax.population.pool import Pool, draw_opponents, normalised
 from mage_jax.rollout.contestants import SNAPSHOTS, Contestant, Snapshot
 from mage_jax.rollout.records import MetaEpisode

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 
 from mage_jax import seeds
-from mage_jax.config.settings import RolloutSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.games.loading import load_opponent
 from mage_jax.games.protocol import Episode, Game, Outcome, View
 from mage_jax.rollout.contestants import Contestant, Model, Script

@@ -6,7 +6,7 @@ from collections.abc import Generator
 from typing import Literal, TypeVar
 
 from mage_jax import seeds
-from mage_jax.config.settings import RolloutSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.games.protocol import Episode, IllegalAction, Opponent, View
 from mage_jax.rollout import parsing
 from mage_jax.rollout.prompts import Prompter, PromptText, encode_choices, encode_prompt

@@ -6,7 +6,7 @@ import random
 from collections.abc import Sequence
 
 from mage_jax import seeds
-from mage_jax.config.settings import RolloutSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.games.protocol import Game
 from mage_jax.rollout.prompts import Prompter, PromptText, encode_choices, encode_prompt
 from mage_jax.rollout.records import Recollection

@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from mage_jax.config.settings import RolloutSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.protocol import Game, View
 from mage_jax.rollout.records import Memory

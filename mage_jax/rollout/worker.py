@@ -15,7 +15,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 
-from mage_jax.config.settings import GameSettings, RolloutSettings
+from mage_jax.config.sections.games import GameSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.errors import RunError, UserError
 from mage_jax.games.loading import load_game
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner

@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from mage_jax.config.settings import ModelSettings, Settings
+from mage_jax.config.sections.model import ModelSettings
+from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import place
 from mage_jax.errors import UserError
 from mage_jax.games.protocol import Game

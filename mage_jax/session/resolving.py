@@ -7,7 +7,8 @@ from ml_collections import ConfigDict
 
 from mage_jax import paths
 from mage_jax.config.checking import freeze
-from mage_jax.config.settings import MeshSettings, Settings
+from mage_jax.config.sections.devices import MeshSettings
+from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.games.loading import BUILT_IN, PATH_OPTIONS
 from mage_jax.population import pool

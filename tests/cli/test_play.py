@@ -4,7 +4,7 @@ import re
 import pytest
 
 from mage_jax.games.kuhn import Kuhn
-from mage_jax.sampling.sampler import Sampler
+from mage_jax.sampling.scheduler import Scheduler
 from mage_jax.tokens.chat import Codec
 from mage_jax.tokens.requests import Response
 from mage_jax.workdir.layout import Workdir
@@ -42,7 +42,7 @@ def dictate(workdir, monkeypatch):
 
     def dictate(*texts):
         responses = (Response((*codec.encode(text), *codec.stop_tokens), ()) for text in texts)
-        monkeypatch.setattr(Sampler, "complete", lambda *_: [next(responses)])
+        monkeypatch.setattr(Scheduler, "complete", lambda *_: [next(responses)])
         return ("--config.rollout.constrained=false", *ROOMY)
 
     return dictate

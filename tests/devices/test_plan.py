@@ -103,7 +103,7 @@ def test_the_tpu_kernels_lower_without_the_compiler(monkeypatch):
     monkeypatch.setattr(jax.stages.Traced, "lower", for_tpu)
     monkeypatch.setattr(sharding, "platform", lambda mesh: "tpu")
     settings = configs.freeze(mage_jax.get_config("paper:kuhn"))
-    architecture, devices = architecture_of(settings.model.source), jax.devices()
+    architecture, devices = architecture_of(settings.model), jax.devices()
     placement = place(settings, architecture, (0,), devices, devices[:4])
     lowered = lowering.lower_all(settings, placement)
     assert "splash_mha_dkv" in lowered["update"].as_text()

@@ -7,9 +7,9 @@ from rich.console import Console
 from mage_jax.config.checking import freeze
 from mage_jax.evaluation.scoring import score
 from mage_jax.games.kuhn import PAPER_POOL
-from mage_jax.games.kuhn.tables import Table
 from mage_jax.population.pool import parse_pool
 from mage_jax.rollout.contestants import AGENT
+from mage_jax.rollout.meta_episode import MetaEpisodeRunner
 from tests.rollout.scripts import CODEC, KUHN, dice, finish, say, script, text_of
 from tests.rollout.toys import Ladder
 
@@ -37,10 +37,10 @@ def evaluate(agent, pool=PAPER_POOL, held_out=(), game=KUHN, log=None, rollout=N
     """`agent` is a scripted policy's name, or a sampler. `log` collects what is played."""
     rollout = {"episodes": 2, "memory": "history"} | (rollout or {})
     settings = freeze({"rollout": rollout, "eval": {"tasks": 256} | how})
-    table = Table(game, settings.rollout, CODEC)
+    runner = MetaEpisodeRunner(game, settings.rollout, CODEC)
 
     def play(matchups):
-        played = [finish(table.play(matchup), agent) for matchup in matchups]
+        played = [finish(runner.play(matchup), agent) for matchup in matchups]
         if log is not None:
             log.append(played)
         return played

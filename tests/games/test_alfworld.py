@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from mage_jax.config.settings import GameSettings, RolloutSettings
+from mage_jax.config.sections.games import GameSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.alfworld import data, simulator
 from mage_jax.games.alfworld.game import AlfWorld

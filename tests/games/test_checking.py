@@ -152,7 +152,7 @@ def test_sound_games_pass(game):
         (MissesAnExactFinish, "never ends"),
         (ThirdSeat, "returned 2, but seats is 2"),
         (NotANumber, "finite numbers"),
-        (Crashes, r"roll\(\) raised ZeroDivisionError.*test_conformance.py, line \d+"),
+        (Crashes, r"roll\(\) raised ZeroDivisionError.*test_checking.py, line \d+"),
         (lambda game, seed: None, "must return a mage_jax.Episode"),
         (viewing(actions=lambda race: ("1", "2", "3")), "lists '3', but play.. calls it illegal"),
         (viewing(actions=lambda race: ()), "has no actions"),

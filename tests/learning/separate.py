@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mage_jax.config.settings import LossSettings
+from mage_jax.config.sections.learning import LossSettings
 from mage_jax.learning.gradient import LearnerSpec
 from mage_jax.learning.packing import RowShape, make_example, pack
 from tests import toy

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from mage_jax.config.settings import LossSettings, OptimizerSettings
+from mage_jax.config.sections.learning import LossSettings, OptimizerSettings
 from mage_jax.learning import gradient, update
 from mage_jax.learning.gradient import Constants
 from mage_jax.learning.packing import RowShape

@@ -8,7 +8,8 @@ import numpy as np
 import optax
 import pytest
 
-from mage_jax.config.settings import LossSettings, OptimizerSettings, Settings
+from mage_jax.config.sections.learning import LossSettings, OptimizerSettings
+from mage_jax.config.settings import Settings
 from mage_jax.errors import RunError
 from mage_jax.learning import update
 from mage_jax.learning.gradient import Constants

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mage_jax.config.settings import LearnerSettings
+from mage_jax.config.sections.devices import LearnerSettings
 from mage_jax.credit.advantages import Credit
 from mage_jax.learning.minibatches import minibatches
 from mage_jax.learning.packing import Counts, RowShape, make_example, pack

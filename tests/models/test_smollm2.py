@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mage_jax.config.settings import RolloutSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.kuhn import Kuhn
 from mage_jax.models import hub

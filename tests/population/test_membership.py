@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mage_jax import Outcome
-from mage_jax.config.settings import PopulationSettings
+from mage_jax.config.sections.games import PopulationSettings
 from mage_jax.population.membership import Member, Population
 from mage_jax.population.pool import fixed_part, parse_pool
 from mage_jax.population.ratings import rate

@@ -51,7 +51,7 @@ def test_its_policies_give_each_action_the_probability_that_they_did(workdir):
 def test_it_is_reported(workdir):
     call("report", workdir).succeeded()
     page = (workdir / "report.html").read_text()
-    assert workdir.name in page and "You hold the" in page
+    assert 'id="chunk-0"' in page and "conservative" in page
 
 
 def test_it_is_exported_as_a_model_that_scores_the_same(workdir, tmp_path):

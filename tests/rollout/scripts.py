@@ -3,7 +3,7 @@
 import contextlib
 import random
 
-from mage_jax.config.settings import RolloutSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.games.loading import load_game
 from mage_jax.models.tiny import tiny_chat
 from mage_jax.rollout.contestants import Script

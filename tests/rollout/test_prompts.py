@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from mage_jax import UserError
-from mage_jax.config.settings import RolloutSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.models.tiny import tiny_chat
 from mage_jax.rollout.probing import check_budgets, probe_game
 from mage_jax.rollout.prompts import PromptText, encode_choices, encode_prompt

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from mage_jax import RunError, UserError
-from mage_jax.config.settings import GameSettings, RolloutSettings
+from mage_jax.config.sections.games import GameSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.rollout.contestants import NOBODY
 from mage_jax.rollout.worker import WorkerSetup
 from mage_jax.rollout.workers import GameWorkers

@@ -7,10 +7,10 @@ from mage_jax.config.checking import default_config, freeze, to_config
 from mage_jax.config.overrides import override
 from mage_jax.models.architecture import KNOWN
 from mage_jax.models.spec import ModelSpec
+from mage_jax.session.resolving import for_playing
 from mage_jax.tokens.chat import ChatFormat
 from mage_jax.workdir import logs, storage
 from mage_jax.workdir.layout import Workdir
-from mage_jax.workdir.reading import settings_for_playing
 
 
 def settings(changes=None):
@@ -68,7 +68,7 @@ def test_constrained_decoding_may_not_change_where_it_switches_thinking(workdir,
 
 
 def test_any_config_plays_a_run_with_the_runs_own_seed(workdir):
-    assert settings_for_playing(workdir, to_config(settings({"seed": "7"}))) == settings()
+    assert for_playing(to_config(settings({"seed": "7"})), workdir) == settings()
 
 
 @pytest.mark.parametrize(

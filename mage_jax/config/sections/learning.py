@@ -1,0 +1,55 @@
+"""The config's sections about credit, the loss and the optimiser."""
+
+import dataclasses
+
+from mage_jax.config.sections.declaring import setting
+
+
+@dataclasses.dataclass(frozen=True)
+class CreditSettings:
+    objective: str = setting(
+        "differential",
+        "Reward the improvement on the last episode (MAGE), or the reward itself (LaMer).",
+        one_of=("differential", "cumulative"),
+    )
+    step_discount: float = setting(0.95, "Discount between turns.", least=0, most=1)
+    episode_discount: float = setting(0.6, "Discount between episodes.", least=0, most=1)
+    step_weight: float = setting(1.0, "Weight of the anchor-based advantage; GRPO has 0.", least=0)
+    by_std: bool = setting(False, "Divide each advantage by its set's standard deviation.")
+    per_episode_baselines: bool = setting(False, "Keep the baselines of episodes apart.")
+    one_score_per_episode: bool = setting(
+        False, "Count each episode once in the episode baseline, not once a turn (GRPO)."
+    )
+    scale_by_opponent: bool = setting(
+        False, "Divide each opponent's advantages by their spread over the step."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class LossSettings:
+    clip: float = setting(0.2, "PPO's clip range.", above=0)
+    dual_clip: float = setting(3.0, "Largest ratio under a negative advantage.", above=1)
+    entropy_weight: float = setting(0.001, "Weight of the entropy bonus.", least=0)
+    final_entropy_share: float = setting(
+        1.0, "Share of that weight left after `optimizer.decay_steps`.", least=0
+    )
+    text_entropy_share: float = setting(
+        1.0,
+        "Share of the entropy bonus that free text and notes get; choices get all of it.",
+        least=0,
+    )
+    kl_weight: float = setting(0.0, "Weight of the KL to the starting model.", least=0)
+    recompute_logprobs: bool = setting(
+        False, "Take old log-probabilities from the learner rather than the sampler."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerSettings:
+    learning_rate: float = setting(1e-6, "AdamW's learning rate.", least=0)
+    final_rate_share: float = setting(1.0, "Share of it left after `decay_steps`.", least=0)
+    decay_steps: int = setting(
+        0, "Steps over which the rate and the entropy weight change linearly; 0 is never.", least=0
+    )
+    weight_decay: float = setting(0.01, "AdamW's weight decay.", least=0)
+    max_gradient_norm: float = setting(1.0, "The gradient is clipped to this norm.", above=0)
