@@ -1,4 +1,4 @@
-"""One Flax decoder for Qwen3, Qwen2 and Llama, and the ways in and out of it.
+"""One Flax decoder for every family of models, and the ways in and out of it.
 
 The dimension letters of the whole package:
 

@@ -5,27 +5,40 @@ from collections.abc import Mapping
 from typing import Any
 
 from mage_jax.errors import UserError
+from mage_jax.models.families.records import FAMILIES, Family, check_supported
+from mage_jax.models.families.rope import Rope, Scaling, read_rope, write_rope, write_scaling
 
-_CLASS_NAMES = {
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "llama": "LlamaForCausalLM",
-}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_UNSUPPORTED_KEYS = (
+    *("attention_bias", "mlp_bias", "quantization_config", "use_bidirectional_attention"),
+    *("attn_logit_softcapping", "final_logit_softcapping"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Llama3Scaling:
-    """Llama 3's stretching of the slow rotary frequencies, under Hugging Face's names."""
+class LayerKind:
+    """What may differ between the layers of one model.
 
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
+    Attributes:
+      window: How many tokens a query sees, with its own; None for all that came before.
+      rope: None if queries and keys are not rotated.
+    """
+
+    window: int | None
+    rope: Rope | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """`family` is a `model_type`: Qwen3 normalises q and k, and Qwen2 has q, k and v biases."""
+    """The sizes of a model, and the kind of each layer.
+
+    Attributes:
+      family: A key of `FAMILIES`.
+      sliding_layers: The layers that see only the last `window` tokens.
+      sliding_rope: Their rotary settings, if they have their own.
+      unrotated_layers: The layers that have no rotary embedding.
+      score_divisor: Attention scores are divided by its root. None stands for `head_size`.
+    """
 
     family: str
     vocabulary: int
@@ -39,13 +52,39 @@ class Architecture:
     tied_embeddings: bool = True
     norm_epsilon: float = 1e-6
     rope_theta: float = 1e6
-    rope_scaling: Llama3Scaling | None = None
+    rope_scaling: Scaling | None = None
+    window: int | None = None
+    sliding_layers: tuple[int, ...] = ()
+    sliding_rope: Rope | None = None
+    unrotated_layers: tuple[int, ...] = ()
+    score_divisor: float | None = None
+
+    @property
+    def traits(self) -> Family:
+        """The record of its family."""
+        return FAMILIES[self.family]
+
+    @property
+    def kinds(self) -> tuple[LayerKind, ...]:
+        """The kind of each layer."""
+        return tuple(self._kind(layer) for layer in range(self.layers))
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The window of each layer."""
+        return tuple(kind.window for kind in self.kinds)
 
     @property
     def layer_parameters(self) -> int:
         """The weights in the matrices of all layers."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         return self.layers * self.width * (attention + 3 * self.mlp_width)
+
+    def _kind(self, layer: int) -> LayerKind:
+        window, rope = None, Rope(self.rope_theta, self.rope_scaling)
+        if layer in self.sliding_layers:
+            window, rope = self.window, self.sliding_rope or rope
+        return LayerKind(window, None if layer in self.unrotated_layers else rope)
 
 
 def _qwen3(layers: int, width: int, mlp_width: int, heads: int) -> Architecture:
@@ -61,57 +100,70 @@ KNOWN = {
 
 
 def from_config(config: Mapping[str, Any]) -> Architecture:
-    """Reads a config in the spelling of transformers 4 or 5, and refuses what we cannot run."""
-    family = config.get("model_type")
-    if family not in _CLASS_NAMES:
-        raise UserError(f"Models of type '{family}' are not supported; use Qwen3, Qwen2 or Llama.")
-    for key in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config"):
+    """Reads a config that leaves nothing to defaults, and refuses what the decoder cannot run.
+
+    `to_config` writes such a config, and so do the config classes of transformers.
+    """
+    check_supported(config.get("model_type"))
+    family = FAMILIES[config["model_type"]]
+    for key in _UNSUPPORTED_KEYS:
         if config.get(key):
             raise UserError(f"Models that set {key} are not supported.")
-    if config.get("hidden_act", "silu") != "silu":
-        raise UserError(f"The activation '{config['hidden_act']}' is not supported.")
     try:
+        if (activation := config[family.activation_key]) != family.activation:
+            raise UserError(f"The activation '{activation}' is not supported.")
         width, heads = config["hidden_size"], config["num_attention_heads"]
-        theta, scaling = _read_rope(config)
+        extra = {key: config[key] for key in family.extra_keys}
+        ropes = config["rope_parameters"]
+        rope = read_rope(ropes[_FULL] if family.sliding_rope else ropes)
+        rotated = extra.get("no_rope_layers", ())  # Despite its name, 1 marks a rotated layer.
         return Architecture(
-            family=family,
+            family=config["model_type"],
             vocabulary=config["vocab_size"],
             layers=config["num_hidden_layers"],
             width=width,
             mlp_width=config["intermediate_size"],
             heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_size=config.get("head_dim") or (128 if family == "qwen3" else width // heads),
+            kv_heads=config["num_key_value_heads"],
+            head_size=config.get("head_dim") or width // heads,
             max_positions=config["max_position_embeddings"],
-            tied_embeddings=config.get("tie_word_embeddings", False),
+            tied_embeddings=config["tie_word_embeddings"],
             norm_epsilon=config["rms_norm_eps"],
-            rope_theta=theta,
-            rope_scaling=scaling,
+            rope_theta=rope.theta,
+            rope_scaling=rope.scaling,
+            window=config.get("sliding_window") if family.windows else None,
+            sliding_layers=_read_sliding_layers(config, family),
+            sliding_rope=read_rope(ropes[_SLIDING]) if family.sliding_rope else None,
+            unrotated_layers=tuple(layer for layer, flag in enumerate(rotated) if not flag),
+            score_divisor=extra.get("query_pre_attn_scalar"),
         )
     except KeyError as error:
         raise UserError(f"The model's config.json lacks {error}.") from error
 
 
-def _read_rope(config: Mapping[str, Any]) -> tuple[float, Llama3Scaling | None]:
-    old = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key)}
-    rope = old | (config.get("rope_scaling") or config.get("rope_parameters") or {})
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ("default", "llama3"):
-        raise UserError(f"RoPE scaling '{kind}' is not supported; only 'llama3' is.")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise UserError("Models that set partial_rotary_factor are not supported.")
-    names = [field.name for field in dataclasses.fields(Llama3Scaling)]
-    scaling = Llama3Scaling(*(rope[name] for name in names)) if kind == "llama3" else None
-    return float(rope["rope_theta"]), scaling
+def _read_sliding_layers(config: Mapping[str, Any], family: Family) -> tuple[int, ...]:
+    window = config.get("sliding_window")
+    types = []
+    if family.windows == "listed":
+        types = config.get("layer_types", [])
+    elif family.windows == "all" and window is not None:
+        types = [_SLIDING] * config["num_hidden_layers"]
+    if others := set(types) - {_FULL, _SLIDING}:
+        raise UserError(f"Layers of type '{min(others)}' are not supported.")
+    if _SLIDING in types and (window or 0) < 1:
+        raise UserError(f"The model has sliding layers, but its sliding_window is {window}.")
+    return tuple(layer for layer, name in enumerate(types) if name == _SLIDING)
 
 
 def to_config(architecture: Architecture) -> dict[str, Any]:
     """A config that transformers 4 and 5 both read."""
-    scaling = architecture.rope_scaling
-    rope = {"rope_type": "llama3", **dataclasses.asdict(scaling)} if scaling else None
-    theta = {"rope_theta": architecture.rope_theta}
+    family, layers = architecture.traits, range(architecture.layers)
+    extra = {
+        "no_rope_layers": [int(layer not in architecture.unrotated_layers) for layer in layers],
+        "query_pre_attn_scalar": architecture.score_divisor or architecture.head_size,
+    }
     return {
-        "architectures": [_CLASS_NAMES[architecture.family]],
+        "architectures": [family.class_name],
         "model_type": architecture.family,
         "vocab_size": architecture.vocabulary,
         "num_hidden_layers": architecture.layers,
@@ -120,11 +172,33 @@ def to_config(architecture: Architecture) -> dict[str, Any]:
         "num_attention_heads": architecture.heads,
         "num_key_value_heads": architecture.kv_heads,
         "head_dim": architecture.head_size,
-        "hidden_act": "silu",
+        family.activation_key: family.activation,
         "max_position_embeddings": architecture.max_positions,
         "tie_word_embeddings": architecture.tied_embeddings,
         "rms_norm_eps": architecture.norm_epsilon,
-        **theta,
-        "rope_scaling": rope,
-        "rope_parameters": (rope or {"rope_type": "default"}) | theta,
+        **_write_ropes(architecture),
+        **_write_windows(architecture),
+        **{key: extra[key] for key in family.extra_keys},
+    }
+
+
+def _write_ropes(architecture: Architecture) -> dict[str, Any]:
+    rope = Rope(architecture.rope_theta, architecture.rope_scaling)
+    old = {"rope_theta": rope.theta, "rope_scaling": write_scaling(rope.scaling)}
+    if not architecture.traits.sliding_rope:
+        return old | {"rope_parameters": write_rope(rope)}
+    sliding = architecture.sliding_rope or rope
+    by_type = {_FULL: write_rope(rope), _SLIDING: write_rope(sliding)}
+    return old | {"rope_local_base_freq": sliding.theta, "rope_parameters": by_type}
+
+
+def _write_windows(architecture: Architecture) -> dict[str, Any]:
+    if architecture.traits.windows == "all":
+        return {"sliding_window": architecture.window}
+    if architecture.window is None:
+        return {}
+    return {
+        "sliding_window": architecture.window,
+        "use_sliding_window": True,
+        "layer_types": [_SLIDING if window else _FULL for window in architecture.windows],
     }

@@ -3,8 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import chex
 import jax
@@ -26,6 +25,35 @@ def tree_mask(nodes: jax.Array, ends: jax.Array) -> jax.Array:
     """Query i sees key j when j ≤ i < ends[j]. `nodes` is [B, T], `ends` [B, S]."""
     nodes = nodes[:, :, None]
     return (jnp.arange(ends.shape[1]) <= nodes) & (nodes < ends[:, None, :])
+
+
+def tree_depths(ends: jax.Array) -> jax.Array:
+    """The depth [B, S] of each node: the nodes before it, less those whose subtrees have ended."""
+    nodes = jnp.arange(ends.shape[1])
+    ends = jnp.maximum(ends, nodes + 1)  # Padding may end before it starts.
+    ended = jax.vmap(functools.partial(jnp.bincount, length=len(nodes) + 1))(ends)
+    return nodes - jnp.cumsum(ended, axis=1)[:, :-1]
+
+
+def layer_masks(
+    windows: Sequence[int | None], nodes: jax.Array, ends: jax.Array, depths: jax.Array
+) -> Callable[[jax.Array], jax.Array]:
+    """A function from a layer's index to its mask [B, T, S].
+
+    That is `tree_mask`, less the ancestors that lie the layer's window or more above the query.
+
+    Args:
+      windows: Of each layer, as in `Architecture.windows`.
+      nodes: [B, T] The index of each query among the keys.
+      ends: [B, S] One past each key's last descendant.
+      depths: [B, S] Each key's position in its sequence.
+    """
+    mask = tree_mask(nodes, ends)
+    if not any(windows):
+        return lambda layer: mask
+    limits = jnp.array([window or jnp.iinfo(jnp.int32).max for window in windows])
+    own = jnp.take_along_axis(depths, nodes, axis=1)
+    return lambda layer: mask & (depths[:, None, :] > own[:, :, None] - limits[layer])
 
 
 def plain(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
@@ -164,9 +192,12 @@ def over_forest(decoder: Decoder, name: str, ends: jax.Array, depths: jax.Array)
       depths: [B, T] Each node's position in its sequence.
     """
     backend = choose_backend(name, decoder.mesh, causal=True)
-    mask = tree_mask(jnp.arange(ends.shape[1])[None], ends)
+    nodes = jnp.arange(ends.shape[1])[None]
+    mask_of = layer_masks(decoder.architecture.windows, nodes, ends, depths)
 
-    def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, *_: Any) -> Any:
-        return backend(queries, keys, values, mask), None
+    def attend(
+        queries: jax.Array, keys: jax.Array, values: jax.Array, cache: None, layer: jax.Array
+    ) -> tuple[jax.Array, None]:
+        return backend(queries, keys, values, mask_of(layer)), None
 
     return attend

@@ -5,6 +5,7 @@ Its variables are two collections: `params`, named as in Hugging Face checkpoint
 passed in, which is all that differs between training, prefill and decoding.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -20,6 +21,10 @@ Variables = dict[str, Any]
 # (queries [B,T,H,E], keys [B,T,K,E], values [B,T,K,E], cache, layer) → (mixed [B,T,H,E], cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
 _Carry = tuple[jax.Array, Any]  # The residual stream and the cache.
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
 
 
 def _declare(module: nn.Module, name: str, init: Callable, **axes: int) -> Any:
@@ -29,15 +34,19 @@ def _declare(module: nn.Module, name: str, init: Callable, **axes: int) -> Any:
 
 
 class Norm(nn.Module):
-    """x / rms(x) · weight, with the statistics in float32."""
+    """x / rms(x) · weight, with the statistics in float32. If `centred`, · (1 + weight)."""
 
     epsilon: float
+    centred: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight = _declare(self, "weight", nn.initializers.ones, features=x.shape[-1])
+        init = nn.initializers.zeros if self.centred else nn.initializers.ones
+        weight = _declare(self, "weight", init, features=x.shape[-1])
         exact = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(jnp.mean(exact * exact, axis=-1, keepdims=True) + self.epsilon)
+        if self.centred:
+            return (exact * scale * (1 + weight.astype(jnp.float32))).astype(x.dtype)
         return (exact * scale).astype(x.dtype) * weight.astype(x.dtype)
 
 
@@ -89,40 +98,60 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, carry: _Carry, index: jax.Array, rotation: rotary.Rotation
+        self, carry: _Carry, index: jax.Array, rotations: list[rotary.Rotation]
     ) -> tuple[_Carry, None]:
         x, cache = carry
+        norms = self.architecture.traits.attention_norms
+        mixed, cache = self._attention(self._norm(norms.before, x), cache, index, rotations)
+        x += self._norm(norms.after, mixed)
+
+        norms = self.architecture.traits.mlp_norms
+        normed = self._norm(norms.before, sharding.by_rows(x, self.mesh))
+        x += self._norm(norms.after, self._mlp(normed))
+        return (sharding.by_rows(x, self.mesh), cache), None
+
+    @nn.nowrap
+    def _attention(
+        self, x: jax.Array, cache: Any, index: jax.Array, rotations: list[rotary.Rotation]
+    ) -> tuple[jax.Array, Any]:
         shape = self.architecture
-
-        def norm(name: str, x: jax.Array) -> jax.Array:
-            return Norm(shape.norm_epsilon, name=name)(x)
-
-        def linear(name: str, x: jax.Array, size: int, *axes: str, biased: bool = False) -> Any:
-            layer = Linear(
-                size, (axes[0], axes[1]), self.lora_rank, self.lora_alpha, biased, name=name
-            )
-            return layer(x)
-
-        def heads(name: str, x: jax.Array, count: int) -> jax.Array:
-            biased = shape.family == "qwen2"
-            flat = linear(name, x, count * shape.head_size, "width", "heads", biased=biased)
-            return flat.reshape(*x.shape[:-1], count, shape.head_size)
-
-        normed = norm("input_layernorm", x)
-        queries = heads("q_proj", normed, shape.heads)
-        keys = heads("k_proj", normed, shape.kv_heads)
-        values = heads("v_proj", normed, shape.kv_heads)
-        if shape.family == "qwen3":
-            queries, keys = norm("q_norm", queries), norm("k_norm", keys)
+        queries = self._heads("q_proj", x, shape.heads, norm="q_norm")
+        keys = self._heads("k_proj", x, shape.kv_heads, norm="k_norm")
+        values = self._heads("v_proj", x, shape.kv_heads)
+        if shape.score_divisor:  # Every back end divides by the root of the head size.
+            queries *= (shape.head_size / shape.score_divisor) ** 0.5
+        rotation = rotary.of_layer(shape, rotations, index)
         queries, keys = rotary.rotate(queries, rotation), rotary.rotate(keys, rotation)
         mixed, cache = self.attend(queries, keys, values, cache, index)
-        x += linear("o_proj", mixed.reshape(*x.shape[:-1], -1), shape.width, "heads", "width")
+        flat = mixed.reshape(*x.shape[:-1], -1)
+        return self._linear("o_proj", shape.width, ("heads", "width"))(flat), cache
 
-        normed = norm("post_attention_layernorm", sharding.by_rows(x, self.mesh))
-        gate = linear("gate_proj", normed, shape.mlp_width, "width", "mlp")
-        up = linear("up_proj", normed, shape.mlp_width, "width", "mlp")
-        x += linear("down_proj", jax.nn.silu(gate) * up, shape.width, "mlp", "width")
-        return (sharding.by_rows(x, self.mesh), cache), None
+    @nn.nowrap
+    def _heads(self, name: str, x: jax.Array, count: int, norm: str | None = None) -> jax.Array:
+        size, family = self.architecture.head_size, self.architecture.traits
+        flat = self._linear(name, count * size, ("width", "heads"), family.qkv_biases)(x)
+        if family.qk_norm == "all":
+            flat = self._norm(norm, flat)
+        heads = flat.reshape(*x.shape[:-1], count, size)
+        return self._norm(norm, heads) if family.qk_norm == "head" else heads
+
+    @nn.nowrap
+    def _mlp(self, x: jax.Array) -> jax.Array:
+        shape = self.architecture
+        gate = self._linear("gate_proj", shape.mlp_width, ("width", "mlp"))(x)
+        up = self._linear("up_proj", shape.mlp_width, ("width", "mlp"))(x)
+        gated = _ACTIVATIONS[shape.traits.activation](gate) * up
+        return self._linear("down_proj", shape.width, ("mlp", "width"))(gated)
+
+    @nn.nowrap
+    def _linear(self, name: str, size: int, axes: tuple[str, str], biased: bool = False) -> Linear:
+        return Linear(size, axes, self.lora_rank, self.lora_alpha, biased, name=name)
+
+    @nn.nowrap
+    def _norm(self, name: str | None, x: jax.Array) -> jax.Array:
+        """Applies the norm of this name, if there is one."""
+        shape = self.architecture
+        return Norm(shape.norm_epsilon, shape.traits.centred_norms, name=name)(x) if name else x
 
 
 class Decoder(nn.Module):
@@ -147,17 +176,19 @@ class Decoder(nn.Module):
         if not shape.tied_embeddings:
             _declare(self, "lm_head", nn.initializers.normal(0.02), **table)
         x = sharding.by_rows(embedding[tokens].astype(self.dtype), self.mesh)
+        if shape.traits.scaled_embeddings:
+            x *= jnp.asarray(shape.width**0.5, self.dtype)
 
-        rotation = rotary.rotation(shape, positions)
-        x, cache = self._layers((x, cache), rotation, attend)
-        return Norm(shape.norm_epsilon, name="norm")(x), cache
+        x, cache = self._layers((x, cache), rotary.rotations(shape, positions), attend)
+        return Norm(shape.norm_epsilon, shape.traits.centred_norms, name="norm")(x), cache
 
     @nn.nowrap
-    def _layers(self, carry: _Carry, rotation: rotary.Rotation, attend: Attend) -> _Carry:
+    def _layers(self, carry: _Carry, rotations: list[rotary.Rotation], attend: Attend) -> _Carry:
         fields = (self.architecture, self.mesh, self.lora_rank, self.lora_alpha, attend)
         if self.has_variable("params", "layers_0"):  # See `weights.unstack`.
             for index in range(self.architecture.layers):
-                carry, _ = Layer(*fields, name=f"layers_{index}")(carry, jnp.int32(index), rotation)
+                unstacked = Layer(*fields, name=f"layers_{index}")
+                carry, _ = unstacked(carry, jnp.int32(index), rotations)
             return carry
 
         layer: Any = Layer
@@ -173,7 +204,7 @@ class Decoder(nn.Module):
             metadata_params={nn.PARTITION_NAME: "layers"},
             check_constancy_invariants=False,  # The check traces the layer a second time.
         )(*fields, name="layers")
-        return layers(carry, jnp.arange(self.architecture.layers), rotation)[0]
+        return layers(carry, jnp.arange(self.architecture.layers), rotations)[0]
 
     @nn.nowrap
     def run(self, variables: Variables, *inputs: Any) -> tuple[jax.Array, Any]:

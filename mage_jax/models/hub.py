@@ -14,6 +14,7 @@ from etils import epath
 from mage_jax import paths
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import Architecture, from_config
+from mage_jax.models.families.records import check_supported
 from mage_jax.tokens.chat import ChatFormat
 
 TEXT_FILES = (
@@ -119,7 +120,26 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_architecture(folder: Path) -> Architecture:
-    return from_config(read_json(folder / "config.json"))
+    return from_config(read_config(folder))
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The config of the model's text part, with the defaults that transformers fills in."""
+    path = folder / "config.json"
+    if "model_type" not in (stated := read_json(path)):
+        raise UserError(f"{path} names no model_type, so it is not a Hugging Face model's config.")
+    check_supported(stated["model_type"])
+    import transformers  # Slow to import, and the tiny model has no use for it.
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Its checks raise errors of many classes.
+        raise UserError(f"transformers cannot read {path}: {error}") from error
+    whole = config.to_dict()
+    outer = {
+        key: whole[key] for key in ("tie_word_embeddings", "quantization_config") if key in whole
+    }
+    return config.get_text_config().to_dict() | outer
 
 
 def read_chat(folder: Path, thinking: bool) -> ChatFormat:

@@ -2,17 +2,25 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mage_jax.models.architecture import Architecture
+from mage_jax.models.families.rope import Rope
 
 Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, [B, T, 1, E / 2].
 
 
-def rotation(architecture: Architecture, positions: jax.Array) -> Rotation:
-    """The angles of `positions` [B, T], computed once for all layers."""
-    angles = positions[..., None, None].astype(jnp.float32) * _frequencies(architecture)
-    return jnp.cos(angles), jnp.sin(angles)
+def rotations(architecture: Architecture, positions: jax.Array) -> list[Rotation]:
+    """The angles of `positions` [B, T], computed once for all layers that share them."""
+    ropes = dict.fromkeys(kind.rope for kind in architecture.kinds)
+    return [_rotation(rope, architecture.head_size, positions) for rope in ropes]
+
+
+def of_layer(architecture: Architecture, choices: list[Rotation], layer: jax.Array) -> Rotation:
+    """The one of `choices`, as `rotations` gives them, that `layer` uses."""
+    ropes = [kind.rope for kind in architecture.kinds]
+    distinct = list(dict.fromkeys(ropes))
+    which = jnp.array([distinct.index(rope) for rope in ropes])[layer]
+    return jax.tree.map(lambda *cases: jax.lax.select_n(which, *cases), *choices)
 
 
 def rotate(heads: jax.Array, by: Rotation) -> jax.Array:
@@ -23,12 +31,9 @@ def rotate(heads: jax.Array, by: Rotation) -> jax.Array:
     return turned.astype(heads.dtype)
 
 
-def _frequencies(architecture: Architecture) -> np.ndarray:
-    size = architecture.head_size
-    frequencies = architecture.rope_theta ** -(np.arange(0, size, 2) / size)
-    if scaling := architecture.rope_scaling:
-        # Waves that turn often within the original context stay; slow ones are stretched.
-        turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
-        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
-    return frequencies.astype(np.float32)
+def _rotation(rope: Rope | None, head_size: int, positions: jax.Array) -> Rotation:
+    if rope is None:
+        shape = (*positions.shape, 1, head_size // 2)
+        return jnp.ones(shape), jnp.zeros(shape)
+    angles = positions[..., None, None].astype(jnp.float32) * rope.frequencies(head_size)
+    return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)

@@ -7,6 +7,7 @@ layers share it, so that the scan over layers updates it in place. On a single C
 
 import functools
 import math
+from collections.abc import Callable
 
 import flax.struct
 import jax
@@ -48,24 +49,27 @@ def attend_gathered(
     rows: Queries, shapes: SamplerShapes, decoder: Decoder, backend: attention.Backend
 ) -> Attend:
     """Copies each row's pages out of the cache, and attends over them under the tree mask."""
-    mask = _mask(rows, shapes)
+    mask_of = _masks(rows, shapes, decoder)
 
     def attend(
         queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         cache = _write(cache, keys, values, rows, layer * shapes.pages)
         context = _read(cache, layer * shapes.pages + rows.pages, decoder)
+        mask = mask_of(layer)
         context = context.reshape(len(mask), mask.shape[2], keys.shape[2], 2, -1)
         return backend(queries, context[..., 0, :], context[..., 1, :], mask), cache
 
     return attend
 
 
-def attend_piecewise(rows: Queries, shapes: SamplerShapes, backend: attention.Backend) -> Attend:
+def attend_piecewise(
+    rows: Queries, shapes: SamplerShapes, decoder: Decoder, backend: attention.Backend
+) -> Attend:
     """For one CPU: copies a few rows' pages at a time, so that the copy stays in its cache."""
-    mask, size = _mask(rows, shapes), shapes.page_size
+    mask_of, size = _masks(rows, shapes, decoder), shapes.page_size
     pages, offsets = _places(rows, size)
-    context = (rows.pages[..., None] * size + jnp.arange(size)).reshape(len(mask), -1)
+    context = (rows.pages[..., None] * size + jnp.arange(size)).reshape(len(pages), -1)
 
     def attend(
         queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
@@ -85,8 +89,8 @@ def attend_piecewise(rows: Queries, shapes: SamplerShapes, backend: attention.Ba
             return backend(asking[None], keys[None], values[None], visible[None])[0]
 
         row_bytes = context.shape[1] * heads * cache.shape[1] * cache.dtype.itemsize
-        together = math.gcd(len(mask), bucket(_PIECE_BYTES // row_bytes, 1))
-        return jax.lax.map(one_row, (queries, context, mask), batch_size=together), cache
+        together = math.gcd(len(pages), bucket(_PIECE_BYTES // row_bytes, 1))
+        return jax.lax.map(one_row, (queries, context, mask_of(layer)), batch_size=together), cache
 
     return attend
 
@@ -99,35 +103,59 @@ def attend_paged(rows: Queries, shapes: SamplerShapes, decoder: Decoder) -> Atte
     axis = sharding.head_axis(decoder.architecture.kv_heads, decoder.mesh)
     heads = PartitionSpec(None, axis)
 
-    @functools.partial(
-        jax.shard_map,
-        mesh=decoder.mesh,
-        in_specs=(heads, PartitionSpec(None, None, axis), PartitionSpec(), PartitionSpec()),
-        out_specs=heads,
-        check_vma=False,
-    )
-    def kernel(queries: jax.Array, cache: jax.Array, lengths: jax.Array, pages: jax.Array):  # type: ignore[no-untyped-def]
+    windows = decoder.architecture.windows
+    distinct = list(dict.fromkeys(windows))
+
+    def kernel(
+        window: int | None,
+        queries: jax.Array,
+        cache: jax.Array,
+        lengths: jax.Array,
+        pages: jax.Array,
+    ) -> jax.Array:
         return ragged_paged_attention(
             *(queries, cache, lengths, pages, jnp.arange(count + 1), jnp.array([count])),
             sm_scale=queries.shape[-1] ** -0.5,
+            sliding_window=window,
             num_kv_pages_per_block=min(width, shapes.pages_for(1024)),
             num_queries_per_block=min(count, 8),
         )
+
+    kernels = [  # The kernel's window is fixed when it is compiled.
+        jax.shard_map(
+            functools.partial(kernel, window),
+            mesh=decoder.mesh,
+            in_specs=(heads, PartitionSpec(None, None, axis), PartitionSpec(), PartitionSpec()),
+            out_specs=heads,
+            check_vma=False,
+        )
+        for window in distinct
+    ]
 
     def attend(
         queries: jax.Array, keys: jax.Array, values: jax.Array, cache: jax.Array, layer: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         cache = _write(cache, keys, values, rows, layer * shapes.pages)
         lengths = jnp.maximum(rows.nodes[:, 0], 0) + 1
-        mixed = kernel(queries[:, 0], cache, lengths, layer * shapes.pages + rows.pages)
+        which = jnp.array([distinct.index(window) for window in windows])[layer]
+        pages = layer * shapes.pages + rows.pages
+        mixed = jax.lax.switch(which, kernels, queries[:, 0], cache, lengths, pages)
         return mixed[:, None], cache
 
     return attend
 
 
-def _mask(rows: Queries, shapes: SamplerShapes) -> jax.Array:
-    ends = jnp.repeat(rows.ends * shapes.page_size, shapes.page_size, axis=1)
-    return attention.tree_mask(jnp.maximum(rows.nodes, 0), ends)
+def _masks(
+    rows: Queries, shapes: SamplerShapes, decoder: Decoder
+) -> Callable[[jax.Array], jax.Array]:
+    """A function from a layer's index to its mask over the tokens of the rows' pages."""
+    size = shapes.page_size
+    ends = jnp.repeat(rows.ends * size, size, axis=1)
+    depths = attention.tree_depths(rows.ends)[..., None] * size + jnp.arange(size)
+    nodes = jnp.maximum(rows.nodes, 0)
+    return attention.layer_masks(
+        decoder.architecture.windows, nodes, ends, depths.reshape(ends.shape)
+    )
 
 
 def _places(rows: Queries, page_size: int) -> tuple[jax.Array, jax.Array]:

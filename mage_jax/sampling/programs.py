@@ -121,7 +121,7 @@ def decode(
 
 def _over_copies(spec: SamplerSpec, rows: Queries, backend: attention.Backend) -> Attend:
     if spec.shapes.piecewise:
-        return attend_piecewise(rows, spec.shapes, backend)
+        return attend_piecewise(rows, spec.shapes, spec.decoder, backend)
     return attend_gathered(rows, spec.shapes, spec.decoder, backend)
 
 

@@ -17,13 +17,11 @@ def load(folder, dtype=jnp.float32, **fields):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(decoder, params, tokens):
-    causal = jnp.tri(tokens.shape[1], dtype=bool)[None]
-
-    def attend(queries, keys, values, *_):
-        return attention.plain(queries, keys, values, causal), None
-
+    length = tokens.shape[1]
+    positions = jnp.arange(length)[None]
+    attend = attention.over_forest(decoder, "plain", jnp.full((1, length), length), positions)
     variables = {"params": params}
-    hidden, _ = decoder.apply(variables, tokens, jnp.arange(tokens.shape[1])[None], attend)
+    hidden, _ = decoder.apply(variables, tokens, positions, attend)
     return hidden @ decoder.head(variables).T
 
 

@@ -4,30 +4,24 @@ import pytest
 
 from mage_jax.errors import UserError
 from mage_jax.models import architecture, weights
+from mage_jax.models.families import rope
 from tests import toy
 
 CONFIG = architecture.to_config(toy.ARCHITECTURE)
-YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}
 
 
-@pytest.mark.parametrize("scaling", [None, architecture.Llama3Scaling(8.0, 1.0, 4.0, 128)])
-@pytest.mark.parametrize("dropped", [(), ("rope_parameters",), ("rope_theta", "rope_scaling")])
-def test_a_written_config_is_complete_in_both_spellings(scaling, dropped):
+@pytest.mark.parametrize("scaling", [None, rope.Llama3Scaling(8.0, 1.0, 4.0, 128)])
+def test_a_written_config_reads_back(scaling):
     shape = dataclasses.replace(toy.ARCHITECTURE, family="llama", rope_scaling=scaling)
-    config = {k: v for k, v in architecture.to_config(shape).items() if k not in dropped}
-    assert architecture.from_config(config) == shape
+    assert architecture.from_config(architecture.to_config(shape)) == shape
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_theta": None, "rope_parameters": None}, "lacks 'rope_theta'"),
-        ({"rope_parameters": YARN}, "'yarn' is not supported"),
-        ({"rope_scaling": YARN}, "'yarn' is not supported"),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "'linear' is not supported"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {}}, "lacks 'rope_theta'"),
         ({"model_type": "gemma"}, "'gemma' are not supported"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["sliding_attention"] * 2}, "sliding_window is None"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
     ],

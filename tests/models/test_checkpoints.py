@@ -13,49 +13,20 @@ from mage_jax.errors import UserError
 from mage_jax.models import architecture, hub, safetensors_io, weights
 from tests import toy
 from tests.models.checkpoints import load, logits_of
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+from tests.models.references import (
+    FAMILIES,
+    LLAMA3,
+    random_model,
+    torch,
+    torch_logits,
+    transformers,
+)
 
 TOKENS = toy.words(0, 520)  # Long enough for a wrong rotary frequency to show.
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
-FAMILIES = {
-    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
-    "qwen2": {"tie_word_embeddings": False},
-    "llama": {"tie_word_embeddings": False, "rope_parameters": LLAMA3 | {"rope_theta": 5e3}},
-}
-
-
-def random_model(family):
-    fields = {"rope_parameters": {"rope_type": "default", "rope_theta": 2e4}} | FAMILIES[family]
-    config = transformers.AutoConfig.for_model(
-        family,
-        vocab_size=64,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=1024,
-        rms_norm_eps=1e-3,
-        **fields,
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        weight.data.normal_(mean=float("norm" in name), std=0.2)
-    return model
 
 
 def assert_same_logits(folder, model):
-    with torch.no_grad():
-        expected = model(torch.tensor([TOKENS])).logits[0].numpy()
+    expected = torch_logits(model, TOKENS)
     np.testing.assert_allclose(logits_of(folder, TOKENS), expected, rtol=0, atol=1e-4)
 
 
