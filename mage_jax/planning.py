@@ -1,16 +1,33 @@
 """`mage-jax plan`: whether a config compiles and fits on devices that are only described."""
 
+import dataclasses
+
 from ml_collections import ConfigDict
 
-from mage_jax.devices import slices
+from mage_jax.config.settings import Settings
+from mage_jax.devices import cards, roofline, slices
 from mage_jax.devices.memory import Plan, make_plan
+from mage_jax.devices.placement import Placement, place
 from mage_jax.models.spec import architecture_of
 from mage_jax.session.opening import open_session
 
 
 def plan(config: ConfigDict, topology: str) -> Plan:
-    """Compiles `config` for `topology`, such as `v6e-16`, with no weights, game or tokenizer."""
-    limit = slices.chip_bytes(topology)
+    """Compiles `config` for `topology`, such as `v6e-16` or `h100x8`, with no weights or game."""
+    limit = _limit(topology)
     settings = open_session(config, None, "plan").settings
-    placement = slices.place_on_slice(settings, architecture_of(settings.model), topology)
-    return make_plan(settings, placement, limit)
+    placement = place_on(settings, topology)
+    estimate = roofline.estimate(settings, placement)
+    return dataclasses.replace(make_plan(settings, placement, limit), estimate=estimate)
+
+
+def place_on(settings: Settings, topology: str) -> Placement:
+    """The placement on described devices. It needs `start_up(described=True)`."""
+    devices, host = (cards if cards.names_cards(topology) else slices).describe(topology)
+    return place(settings, architecture_of(settings.model), (0,), devices, host)
+
+
+def _limit(topology: str) -> int:
+    return (
+        cards.card_bytes(topology) if cards.names_cards(topology) else slices.chip_bytes(topology)
+    )

@@ -52,11 +52,7 @@ def _make_parser() -> argparse.ArgumentParser:
     train = command("train", "Train. The same command resumes, and a higher steps extends the run.")
     train.add_argument("--config", help=f"{config} (default: the run's own, or kuhn_tiny)")
     train.add_argument("--workdir", required=True, help=workdir)
-    many = train.add_argument_group("many hosts")
-    many.add_argument("--tpu-pod", action="store_true", help="join this Cloud TPU slice's workers")
-    many.add_argument("--coordinator", metavar="ADDRESS:PORT", help="where host 0 listens")
-    many.add_argument("--hosts", type=int, help="how many hosts there are")
-    many.add_argument("--host-id", type=int, help="which of them this is, from 0")
+    _add_hosts(train)
 
     score = command("eval", "Score a run, an untrained model or a scripted policy.")
     score.add_argument("--workdir", help=f"{workdir}; without it, the model is untrained")
@@ -94,8 +90,18 @@ def _make_parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
     export.add_argument("--adapter", action="store_true", help="keep LoRA as a PEFT adapter")
 
-    plan = command("plan", "Compile a config for a TPU slice, without one, and see if it fits.")
+    plan = command("plan", "Compile a config for TPUs or GPUs, without any, and see if it fits.")
     plan.add_argument("--config", required=True, help=config)
-    plan.add_argument("--topology", required=True, help="an accelerator type, such as v6e-16")
+    plan.add_argument(
+        "--topology", required=True, help="a TPU slice or cards, such as v6e-16, l4 or h100x8"
+    )
     plan.add_argument("--json", action="store_true", help=as_json)
     return parser
+
+
+def _add_hosts(command: argparse.ArgumentParser) -> None:
+    many = command.add_argument_group("many hosts")
+    many.add_argument("--tpu-pod", action="store_true", help="join this Cloud TPU slice's workers")
+    many.add_argument("--coordinator", metavar="ADDRESS:PORT", help="where host 0 listens")
+    many.add_argument("--hosts", type=int, help="how many hosts there are")
+    many.add_argument("--host-id", type=int, help="which of them this is, from 0")

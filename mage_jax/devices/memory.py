@@ -14,6 +14,7 @@ from rich.table import Table
 from mage_jax.config.settings import Settings
 from mage_jax.devices import lowering
 from mage_jax.devices.placement import Placement
+from mage_jax.devices.roofline import Estimate, device_bytes
 from mage_jax.errors import UserError
 from mage_jax.learning import update
 from mage_jax.models.architecture import Architecture
@@ -33,6 +34,10 @@ _REMEDIES = {
     "decode": "lower sampler.rows",
     "weight copy": "set mesh.tensor to the chips of a host",
 }
+_COMPILER_TIMES = (
+    "[dim]The compiler's times leave out the attention kernels, and count the body of each loop"
+    " (over layers, micro-batches or tokens) once."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Plan:
       temporary_bytes: By program; they run one at a time.
       estimated_seconds: By program, the compiler's estimate, which counts each loop's body once.
       decode_rows: How many responses of full length can decode at once, over all hosts.
+      estimate: The roofline, where the devices are known ones.
     """
 
     limit_bytes: int
@@ -51,6 +57,7 @@ class Plan:
     temporary_bytes: Mapping[str, int]
     estimated_seconds: Mapping[str, float]
     decode_rows: int
+    estimate: Estimate | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -74,7 +81,8 @@ class Plan:
     def __rich__(self) -> Group:
         table = Table("Memory a chip", box=box.SIMPLE_HEAD)
         table.add_column(justify="right")
-        table.add_column("Compiler's time estimate", justify="right")
+        timed = any(self.estimated_seconds.values())  # The GPU compiler gives no times.
+        table.add_column("Compiler's time estimate" if timed else "", justify="right")
         for part, size in self.resident_bytes.items():
             table.add_row(part, _gigabytes(size))
         table.add_section()
@@ -87,8 +95,8 @@ class Plan:
         table.add_row("limit", _gigabytes(self.limit_bytes))
         return Group(
             table,
-            "[dim]Times are estimates, not measurements. They leave out the attention kernels, and"
-            " count the body of each loop (over layers, micro-batches or tokens) once.",
+            *([_COMPILER_TIMES] if timed else []),
+            *([_describe(self.estimate)] if self.estimate else []),
             f"{self.decode_rows} responses of full length decode at once.",
             "[bold green]It fits." if self.fits else "[bold red]It does not fit.",
             *(f"  {line}" for line in self.advice()),
@@ -103,19 +111,17 @@ def make_plan(settings: Settings, placement: Placement, limit_bytes: int) -> Pla
     population = settings.population
     snapshots = min(population.active_snapshots, population.capacity) if SNAPSHOTS in pool else 0
     resident = {
-        "training state": _bytes(update.state_layout(placement.learner, settings.optimizer)),
-        "starting model": _bytes(lowering.constants_layout(placement).starting),
-        "sampler's weights": _bytes(policy),
-        "opponents' weights": snapshots * _bytes(policy[placement.learner.collection])
-        + len(outsiders(settings)) * _bytes(policy["params"]),
-        "KV cache": _bytes(cache_layout(sampler.decoder, shapes)),
+        "training state": device_bytes(update.state_layout(placement.learner, settings.optimizer)),
+        "starting model": device_bytes(lowering.constants_layout(placement).starting),
+        "sampler's weights": device_bytes(policy),
+        "opponents' weights": snapshots * device_bytes(policy[placement.learner.collection])
+        + len(outsiders(settings)) * device_bytes(policy["params"]),
+        "KV cache": device_bytes(cache_layout(sampler.decoder, shapes)),
     }
     temporaries, seconds = {}, {}
     for name, lowered in lowering.lower_all(settings, placement).items():
         temporaries[name], seconds[name] = _compile(lowered)
-    full_rows = min(shapes.rows, (shapes.pages - 1) // shapes.pages_for(shapes.sequence_tokens))
-    hosts = placement.learner.decoder.mesh.size // sampler.decoder.mesh.size
-    return Plan(limit_bytes, resident, temporaries, seconds, full_rows * hosts)
+    return Plan(limit_bytes, resident, temporaries, seconds, shapes.full_rows * placement.samplers)
 
 
 def device_limit() -> int | None:
@@ -167,10 +173,13 @@ def _compile(lowered: jax.stages.Lowered) -> tuple[int, float]:
     return needed, seconds if seconds >= 0 else seconds % 1
 
 
-def _bytes(layout: Any) -> int:
-    return sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(layout)
+def _describe(estimate: Estimate) -> str:
+    return (
+        f"Roofline estimate, not a measurement: a token moves"
+        f" {_gigabytes(estimate.bytes_per_token)} on each chip, in"
+        f" {1000 * estimate.seconds_per_token:.1f} ms. A step with one full-length turn an episode"
+        f" takes at least {estimate.step_seconds:.1f} s: {estimate.rollout_seconds:.1f} to play and"
+        f" {estimate.update_seconds:.1f} to update."
     )
 
 

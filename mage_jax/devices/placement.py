@@ -30,6 +30,11 @@ class Placement:
     rows: RowShape
     sampler: SamplerSpec
 
+    @property
+    def samplers(self) -> int:
+        """How many copies of the model sample at once, over all hosts."""
+        return self.learner.decoder.mesh.size // self.sampler.decoder.mesh.size
+
     def recast(self, collection: str) -> Any:
         """The program behind `to_sampler`."""
         return _recast(self.learner.decoder, self.sampler.decoder, collection)

@@ -7,10 +7,7 @@ import re
 import jax
 from jax.experimental import topologies
 
-from mage_jax.config.settings import Settings
-from mage_jax.devices.placement import Placement, place
 from mage_jax.errors import UserError
-from mage_jax.models.architecture import Architecture
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
@@ -40,15 +37,15 @@ def chip_bytes(name: str) -> int:
     return _parse(name)[0].gigabytes * 10**9
 
 
-def place_on_slice(settings: Settings, architecture: Architecture, name: str) -> Placement:
-    """The placement on the slice called `name`. It needs `start_up(described_tpu=True)`."""
+def describe(name: str) -> tuple[list[jax.Device], list[jax.Device]]:
+    """All the chips of the slice called `name`, and those of one host."""
     generation, chips = _parse(name)
     chips_per_host = chips if generation.cores == 1 and chips <= 8 else 4
     # Without hardware the compiler takes no part of a slice, so a host is described by itself.
     devices, host = (
         _describe(generation, each, chips_per_host) for each in (chips, chips_per_host)
     )
-    return place(settings, architecture, (0,), devices, host)
+    return devices, host
 
 
 def _parse(name: str) -> tuple[_Generation, int]:
@@ -56,7 +53,8 @@ def _parse(name: str) -> tuple[_Generation, int]:
     generation = _GENERATIONS.get(match[1]) if match else None
     if not match or not generation:
         raise UserError(
-            f"Unknown topology '{name}'. Write one like v4-32, v5e-16, v5p-8 or v6e-16."
+            f"Unknown topology '{name}'. Write a TPU slice like v4-32, v5e-16, v5p-8 or v6e-16, or"
+            " one of the cards h100, a100, l4 and rtx4090, with an optional count as in h100x8."
         )
     sizes = {chips * generation.cores: chips for chips in generation.shapes}
     if int(match[2]) not in sizes:

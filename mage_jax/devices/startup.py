@@ -14,13 +14,13 @@ from mage_jax.devices import machine
 from mage_jax.models.hub import cache_folder
 
 
-def start_up(shared_cache: os.PathLike | None = None, described_tpu: bool = False) -> None:
+def start_up(shared_cache: os.PathLike | None = None, described: bool = False) -> None:
     """Prepares this process. Call it before JAX looks for devices; calling it again is harmless.
 
     Args:
       shared_cache: Where all hosts keep compiled programs. A preempted host loses its disk, so a
         pod needs one. A cache that the user has set up is left alone.
-      described_tpu: Whether to compile for a TPU that is only described, as `plan` does.
+      described: Whether to compile for devices that are only described, as `plan` does.
     """
     # Hosts learn of each other's files by looking, and gcsfs would remember a listing for ever.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
@@ -30,9 +30,9 @@ def start_up(shared_cache: os.PathLike | None = None, described_tpu: bool = Fals
     if not machine.has_tpu():
         # Installed for `plan` on a machine without a TPU, libtpu would wait for a metadata server.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    if described_tpu:
+    if described:
         _detach_tpu_compiler()
-    if described_tpu or machine.has_tpu():
+    if described or machine.has_tpu():
         # libtpu 0.0.42 spins on the Python stack frames of the decode program for a v5p.
         jax.config.update("jax_traceback_in_locations_limit", 0)
     _use_compilation_cache(shared_cache)

@@ -50,6 +50,11 @@ class SamplerShapes:
     piecewise: bool = False
     unstacked: bool = False
 
+    @property
+    def full_rows(self) -> int:
+        """How many sequences of full length can decode at once."""
+        return min(self.rows, (self.pages - 1) // self.pages_for(self.sequence_tokens))
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 

@@ -121,7 +121,7 @@ def open_session(
     """
     workdir = None if location is None else Workdir(location)
     if purpose == "plan":
-        start_up(described_tpu=True)
+        start_up(described=True)
         return Session(freeze(config), purpose=purpose)
     if purpose == "play":
         start_up()

@@ -9,15 +9,23 @@ import pytest
 from jax._src.pallas.mosaic import tpu_info
 
 import mage_jax
+from mage_jax import planning
 from mage_jax.config import checking as configs
-from mage_jax.devices import lowering, memory, slices
+from mage_jax.devices import cards, lowering, memory
 from mage_jax.devices.placement import place
+from mage_jax.devices.startup import start_up
 from mage_jax.models import sharding
 from mage_jax.models.spec import architecture_of
-from tests.commands import SMALL, call, train
+from tests.commands import SMALL, call, run, train
 
 needs_compiler = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None, reason="Install the 'tpu' extra."
+)
+
+
+needs_gpu_compiler = pytest.mark.skipif(
+    importlib.util.find_spec("jax_cuda12_plugin") is None,
+    reason="Install the 'gpu-compiler' extra.",
 )
 
 
@@ -34,7 +42,7 @@ def test_the_peak_is_all_that_stays_and_the_largest_program():
     ]
 
 
-@pytest.mark.parametrize("topology", ["v6e-12", "v9-8", "sixteen"])
+@pytest.mark.parametrize("topology", ["v6e-12", "v9-8", "sixteen", "h100x12", "h100x0", "h100x"])
 def test_an_unknown_topology_is_refused(topology):
     assert (
         f"Unknown topology '{topology}'" in call("plan", SMALL, f"--topology={topology}").refusal()
@@ -49,6 +57,36 @@ def test_a_run_that_does_not_fit_the_real_devices_is_refused_before_it_writes(
     assert not (tmp_path / "run").exists()
     monkeypatch.setattr(memory, "device_limit", lambda: 10**9)
     train(tmp_path / "run", "steps=1").succeeded()
+
+
+@needs_gpu_compiler
+@pytest.mark.slow
+def test_gpu_debug_fits_a_24_gb_card():
+    plan = run("plan", "--config=gpu_debug", "--topology=l4", "--json").json()
+    assert plan["fits"] and plan["limit_bytes"] < 0.75 * 24e9
+    assert all(plan["temporary_bytes"][name] > 0 for name in ("update", "prefill", "decode"))
+    # Qwen3-0.6B and its adapter, and 51 rows of 1,152 tokens at 114,688 bytes each, at 300 GB/s.
+    moved = 2 * (596.05e6 + 10.09e6) + 51 * 1152 * 114688
+    assert plan["estimate"]["bytes_per_token"] == pytest.approx(moved, rel=1e-3)
+    assert plan["estimate"]["seconds_per_token"] == pytest.approx(moved / 300e9, rel=1e-3)
+
+
+@needs_gpu_compiler
+@pytest.mark.slow
+def test_a_config_that_is_too_large_for_its_cards_is_told_what_to_change():
+    flags = ("--topology=rtx4090x2", "--config.sampler.cache_tokens=400000000", "--json")
+    plan = run("plan", SMALL, *flags).json()
+    assert not plan["fits"] and plan["advice"][0].startswith("KV cache")
+
+
+def test_a_card_offers_the_share_of_its_memory_that_jax_is_told_to_take(monkeypatch):
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        monkeypatch.delenv(name, raising=False)
+    assert cards.card_bytes("h100x16") == pytest.approx(0.75 * 84.94e9, rel=1e-3)
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", ".9")
+    assert cards.card_bytes("h100") == pytest.approx(0.9 * 84.94e9, rel=1e-3)
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "90")
+    assert "at most 1, not '90'" in call("plan", SMALL, "--topology=l4").refusal()
 
 
 def arrays_in(program):
@@ -68,8 +106,8 @@ def test_the_papers_kuhn_recipe_fits_a_v6e_16_with_lean_programs(monkeypatch):
         return compiled
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", keep_text)
-    settings = configs.freeze(mage_jax.get_config("paper:kuhn"))
-    plan = slices.plan_for_slice(settings, "v6e-16")
+    config = mage_jax.get_config("paper:kuhn")
+    settings, plan = configs.freeze(config), planning.plan(config, "v6e-16")
     assert plan.fits and plan.decode_rows >= 64
     assert plan.resident_bytes["training state"] == pytest.approx(4.02e9 * 12 / 16, rel=0.01)
     assert all(0 < seconds < 1 for seconds in plan.estimated_seconds.values())
@@ -90,7 +128,8 @@ def test_the_papers_kuhn_recipe_fits_a_v6e_16_with_lean_programs(monkeypatch):
 @pytest.mark.parametrize("game", ["tictactoe", "webshop"])
 def test_the_paper_presets_lower_for_a_tpu_with_its_kernels(game):
     settings = configs.freeze(mage_jax.get_config(f"paper:{game}"))
-    lowered = lowering.lower_all(settings, slices.place_on_slice(settings, "v5p-16"))
+    start_up(described=True)
+    lowered = lowering.lower_all(settings, planning.place_on(settings, "v5p-16"))
     for name in ("update", "prefill", "decode"):
         assert "tpu_custom_call" in lowered[name].as_text()
 

@@ -1,0 +1,107 @@
+"""Describes NVIDIA cards to the GPU compiler, which then runs without the hardware or a driver."""
+
+import dataclasses
+import importlib.util
+import os
+import re
+
+import jax
+from jax.experimental import topologies
+
+from mage_jax.devices import roofline
+from mage_jax.errors import UserError
+
+_CARDS_PER_HOST = 8
+_DEFAULT_MEMORY_FRACTION = "0.75"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Card:
+    """What the compiler asks about a card. `memory` is what CUDA offers, rounded down."""
+
+    kind: str
+    capability: tuple[int, int]
+    cores: int
+    units_per_core: int
+    threads_per_core: int
+    shared_kibibytes: int
+    gigahertz: float
+    cache_mebibytes: int
+    memory_gibibytes: float
+
+
+CARDS = {
+    "h100": _Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 2048, 228, 1.98, 50, 79.1),
+    "a100": _Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 2048, 164, 1.41, 40, 79.1),
+    "l4": _Card("NVIDIA L4", (8, 9), 58, 128, 1536, 100, 2.04, 48, 21.9),
+    "rtx4090": _Card("NVIDIA GeForce RTX 4090", (8, 9), 128, 128, 1536, 100, 2.52, 72, 23.5),
+}
+
+
+def names_cards(name: str) -> bool:
+    """Whether the topology `name` is one of cards, such as `h100` or `h100x8`."""
+    return any(re.fullmatch(rf"{card}(x\d+)?", name) for card in CARDS)
+
+
+def card_bytes(name: str) -> int:
+    """What JAX may allocate on each card of the topology `name`, in this environment."""
+    variables = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+    text = next(filter(None, map(os.environ.get, variables)), _DEFAULT_MEMORY_FRACTION)
+    if not re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", text):
+        raise UserError(f"XLA_CLIENT_MEM_FRACTION must be above 0 and at most 1, not '{text}'.")
+    return int(float(text) * _parse(name)[0].memory_gibibytes * 2**30)
+
+
+def describe(name: str) -> tuple[list[jax.Device], list[jax.Device]]:
+    """All the cards of the topology `name`, and those of its first host."""
+    card, count = _parse(name)
+    if not importlib.util.find_spec("jax_cuda12_plugin"):
+        raise UserError(
+            "plan needs the GPU compiler: pip install '.[gpu-compiler]' in the checkout."
+        )
+    local = min(count, _CARDS_PER_HOST)
+    devices = topologies.get_topology_desc(
+        platform="cuda", target_config=_target(card), topology=f"1x{count // local}x{local}"
+    ).devices
+    return devices, devices[:local]
+
+
+def _parse(name: str) -> tuple[_Card, int]:
+    card, digits = re.fullmatch(r"(.+?)(?:(?<=\d)x(\d+))?", name).groups()  # type: ignore[union-attr]
+    count = int(digits or 1)
+    if not count or (count > _CARDS_PER_HOST and count % _CARDS_PER_HOST):
+        raise UserError(
+            f"Unknown topology '{name}'. The count is 1 to {_CARDS_PER_HOST} cards in one host, or"
+            f" a multiple of {_CARDS_PER_HOST}."
+        )
+    return CARDS[card], count
+
+
+def _target(card: _Card) -> str:
+    """XLA's `GpuTargetConfigProto`, as text."""
+    major, minor = card.capability
+    features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+    return f"""
+        platform_name: "CUDA"
+        device_description_str: "{card.kind}"
+        dnn_version_info {{ major: 9 minor: 10 }}
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {features} }}
+          core_count: {card.cores}
+          fpus_per_core: {card.units_per_core}
+          clock_rate_ghz: {card.gigahertz}
+          device_memory_size: {int(card.memory_gibibytes * 2**30)}
+          memory_bandwidth: {int(roofline.peak_of(card.kind).bytes_per_second)}
+          l2_cache_size: {card.cache_mebibytes * 2**20}
+          threads_per_warp: 32
+          threads_per_block_limit: 1024
+          threads_per_core_limit: {card.threads_per_core}
+          shared_memory_per_block: 49152
+          shared_memory_per_block_optin: {(card.shared_kibibytes - 1) * 1024}
+          shared_memory_per_core: {card.shared_kibibytes * 1024}
+          registers_per_core_limit: 65536
+          registers_per_block_limit: 65536
+          block_dim_limit_x: 2147483647
+          block_dim_limit_y: 65535
+          block_dim_limit_z: 65535
+        }}"""
