@@ -24,7 +24,7 @@ FLOORS = (
     {"learning", "evaluation"},
     {"devices", "workdir", "tracking"},
     {"session"},
-    {"training", "agent", "evaluating", "league", "export", "planning", "report"},
+    {"training", "agent", "evaluating", "league", "export", "planning", "report", "doctor"},
     {"cli"},
     {"__main__"},
 )

@@ -96,6 +96,14 @@ def _make_parser() -> argparse.ArgumentParser:
         "--topology", required=True, help="a TPU slice or cards, such as v6e-16, l4 or h100x8"
     )
     plan.add_argument("--json", action="store_true", help=as_json)
+
+    doctor = command("doctor", "Check that this machine or pod can train, and measure its speed.")
+    doctor.add_argument("--config", help=f"{config} (default: gpu_debug, or kuhn_tiny on a CPU)")
+    doctor.add_argument(
+        "--workdir", default=".", help="the folder or gs:// URL to try a checkpoint in (default: .)"
+    )
+    doctor.add_argument("--json", action="store_true", help=as_json)
+    _add_hosts(doctor)
     return parser
 
 

@@ -12,27 +12,15 @@ from ml_collections import ConfigDict
 from mage_jax.config.checking import default_config, freeze, to_config
 from mage_jax.config.overrides import override
 from mage_jax.config.presets import get_config
-from mage_jax.errors import UserError
+from mage_jax.errors import RunError, UserError
 
 
 def run_train(flags: Namespace) -> None:
     config = _config(flags)
     from mage_jax.devices import hosts
-    from mage_jax.devices.startup import start_up
     from mage_jax.training import train
 
-    start_up()
-    where = (flags.coordinator, flags.hosts, flags.host_id)
-    if any(each is not None for each in where):
-        if None in where or flags.tpu_pod or not 0 <= flags.host_id < flags.hosts:
-            raise UserError(
-                "Give --coordinator, --hosts and a --host-id below it together, or --tpu-pod alone."
-            )
-        if not re.fullmatch(r".+:\d+", flags.coordinator):
-            raise UserError(f"--coordinator must be ADDRESS:PORT, not '{flags.coordinator}'.")
-        hosts.join(*where)
-    elif flags.tpu_pod:
-        hosts.join_tpu_pod()
+    _join_hosts(flags)
     evaluation = train(config, flags.workdir)
     if hosts.is_leader():
         rich.print(evaluation)
@@ -81,6 +69,44 @@ def run_plan(flags: Namespace) -> None:
     from mage_jax.planning import plan
 
     _print(plan(config, flags.topology), flags)
+
+
+def run_doctor(flags: Namespace) -> None:
+    override(default_config(), flags.overrides)  # A typo need not wait for JAX.
+    config = None if flags.config is None else _config(flags)
+    import jax
+
+    from mage_jax.devices import hosts
+    from mage_jax.doctor.examining import examine
+
+    _join_hosts(flags)
+    if config is None:
+        preset = "kuhn_tiny" if jax.default_backend() == "cpu" else "gpu_debug"
+        config = override(get_config(preset), flags.overrides)
+    findings = examine(config, flags.workdir)
+    print(json.dumps(findings.to_json(), indent=2) if flags.json else findings, flush=True)
+    hosts.all_gather(None)  # A host that exits first would take the others' reports with it.
+    if failed := [check.name for check in findings.checks if not check.ok]:
+        raise RunError(f"These checks failed: {', '.join(failed)}.")
+
+
+def _join_hosts(flags: Namespace) -> None:
+    """Prepares this process, and joins any other hosts that the flags name."""
+    from mage_jax.devices import hosts
+    from mage_jax.devices.startup import start_up
+
+    start_up()
+    where = (flags.coordinator, flags.hosts, flags.host_id)
+    if any(each is not None for each in where):
+        if None in where or flags.tpu_pod or not 0 <= flags.host_id < flags.hosts:
+            raise UserError(
+                "Give --coordinator, --hosts and a --host-id below it together, or --tpu-pod alone."
+            )
+        if not re.fullmatch(r".+:\d+", flags.coordinator):
+            raise UserError(f"--coordinator must be ADDRESS:PORT, not '{flags.coordinator}'.")
+        hosts.join(*where)
+    elif flags.tpu_pod:
+        hosts.join_tpu_pod()
 
 
 def _config(flags: Namespace) -> ConfigDict:

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -19,12 +20,15 @@ _PATIENCE_SECONDS = 60
 
 def join(coordinator: str, hosts: int, host_id: int) -> None:
     """Joins the hosts that meet at `coordinator`, which is host 0's `address:port`."""
+    # Host 0's own name may resolve to 127.0.1.1 there, or to a Service's address that it cannot
+    # bind. So it listens on every interface, as JAX does by default, unless all hosts are local.
+    local = re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\]):\d+", coordinator)
     _initialize(
         coordinator_address=coordinator,
         num_processes=hosts,
         process_id=host_id,
         cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator,
+        coordinator_bind_address=coordinator if local else None,
     )
 
 

@@ -1,10 +1,12 @@
 """The one call that changes a process's global state: JAX's config, fsspec's, the environment."""
 
+import contextlib
 import dataclasses
 import logging
+import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import fsspec.config
@@ -12,6 +14,8 @@ import jax
 
 from mage_jax.devices import machine
 from mage_jax.models.hub import cache_folder
+
+_LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
 
 
 def start_up(shared_cache: os.PathLike | None = None, described: bool = False) -> None:
@@ -38,6 +42,26 @@ def start_up(shared_cache: os.PathLike | None = None, described: bool = False) -
     _use_compilation_cache(shared_cache)
 
 
+def keep_programs_off_disk() -> None:
+    """Writes no more programs to the compilation cache, apart from those in `caching_programs`.
+
+    On a TPU, reading one back for chips that do not include chip 0 can halt their cores
+    (jax-ml/jax#38004). What was never written is never read.
+    """
+    jax.config.update(_LEAST_SECONDS, math.inf)
+
+
+@contextlib.contextmanager
+def caching_programs() -> Iterator[None]:
+    """A block whose programs span all devices, and so may always be cached."""
+    before = jax.config.values[_LEAST_SECONDS]
+    jax.config.update(_LEAST_SECONDS, 1 if before == math.inf else before)
+    try:
+        yield
+    finally:
+        jax.config.update(_LEAST_SECONDS, before)
+
+
 @dataclasses.dataclass(frozen=True)
 class _QuietOnLateTransfers:
     """Drops the tracebacks that would bury our own message about a failed save or restore.
@@ -55,9 +79,13 @@ class _QuietOnLateTransfers:
 
 def _use_compilation_cache(shared: os.PathLike | None) -> None:
     local = str(cache_folder() / "xla")
-    if jax.config.values["jax_compilation_cache_dir"] in (None, local):
+    current = jax.config.values["jax_compilation_cache_dir"]
+    if current is None or (shared and current == local):
         jax.config.update("jax_compilation_cache_dir", str(shared or local))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if shared else 0)
+        jax.config.update(_LEAST_SECONDS, 1 if shared else 0)
+    if "://" in jax.config.values["jax_compilation_cache_dir"]:
+        # XLA would put its GPU autotuning cache there too, and its C++ side knows no `gs://`.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def _detach_tpu_compiler() -> None:

@@ -50,6 +50,7 @@ class Workdir:
         self.league = self.root / "league.json"
         self.wandb_id = self.root / "wandb_id.txt"
         self.compilation_cache = self.root / "compilation_cache"
+        self.trial = self.root / ".doctor"
 
     def holds_run(self) -> bool:
         """Whether a run is here. Raises for a folder that holds something else."""
@@ -59,6 +60,7 @@ class Workdir:
             if not self.root.is_dir():
                 raise UserError(f"The work directory {self.root} is a file.")
             ours = {LOCK_FILE, ".config.json.partial", ".DS_Store", self.compilation_cache.name}
+            ours.add(self.trial.name)
             if storage.is_bucket(self.root):  # A folder made in the console lists itself.
                 ours.add(self.root.name)
             if any(path.name not in ours for path in self.root.iterdir()):

@@ -1,0 +1,1 @@
+"""`mage-jax doctor`: whether this machine or pod can train, and how fast."""
