@@ -2,7 +2,8 @@
 # Trains on a Cloud TPU slice. docs/launching.md has the details.
 #
 #   tpu.sh create NAME --type=TYPE [--spot] [--queued] [--runtime=VERSION] [-- GCLOUD_FLAG...]
-#   tpu.sh run    NAME [--watch] [--mounted] -- --config=C --workdir=gs://BUCKET/RUN [OVERRIDE...]
+#   tpu.sh run    NAME [--watch] [--delete] [--no-doctor] [--mounted]
+#                      -- --config=C --workdir=gs://BUCKET/RUN [OVERRIDE...]
 #   tpu.sh status NAME
 #   tpu.sh logs   NAME [--worker=N] [--lines=N] [--follow]
 #   tpu.sh stop   NAME [--force]
@@ -12,6 +13,8 @@
 #   --spot       Cheaper, and can be preempted.
 #   --queued     Wait in Google's queue for capacity.
 #   --watch      Stay until the job ends. After a preemption, create the slice again and resume.
+#   --delete     Watch, and delete the slice when the job has finished or crashed.
+#   --no-doctor  Start at once, without the few minutes of `mage-jax doctor`.
 #   --mounted    The work directory is on a file system that every worker mounts.
 #   --force      Kill the job, without a checkpoint.
 #
@@ -27,6 +30,7 @@ source "$checkout/launch/lib/job.sh"
 
 name='' zone='' project='' type='' runtime='' worker=all lines=40
 dry_run=false spot=false queued=false watch=false mounted=false follow=false force=false
+delete=false doctor=true
 passed=() # What follows `--`. Bash 3.2 takes an empty array for an unset one, so expand with care.
 
 parse_options() {
@@ -49,6 +53,8 @@ parse_options() {
       create:--spot) spot=true ;;
       create:--queued) queued=true ;;
       run:--watch) watch=true ;;
+      run:--delete) watch=true delete=true ;;
+      run:--no-doctor) doctor=false ;;
       run:--mounted) mounted=true ;;
       logs:--worker=*) worker=${1#*=} ;;
       logs:--lines=*) lines=${1#*=} ;;
@@ -106,10 +112,21 @@ check_workdir() {
     *) refuse "After \`--\`, give --workdir=gs://BUCKET/RUN or an absolute path on the workers." ;;
   esac
   [[ $(flag_value --config "${passed[@]}") ]] || refuse "After \`--\`, give --config=PRESET."
+  if $delete && ! $durable; then
+    refuse "--delete would delete the work directory too. Use --workdir=gs://BUCKET/RUN."
+  fi
+}
+
+check_wandb() {
+  if [[ $(flag_value --config.wandb.project "${passed[@]}") ]]; then
+    [[ ${WANDB_API_KEY:+set} || ${WANDB_MODE:-online} != online ]] ||
+      refuse "wandb.project needs a key on the workers. Set WANDB_API_KEY here."
+  fi
 }
 
 run_command() {
   check_workdir
+  check_wandb
   pack_checkout
   if $dry_run; then
     launch_job

@@ -3,7 +3,10 @@
 #
 #   worker.sh setup                          Install Python, the pinned packages and this checkout.
 #   worker.sh train ARGUMENT...              Run `mage-jax train` in the foreground.
-#   worker.sh start [--job=ID] ARGUMENT...   Run it detached. An ID starts only once.
+#   worker.sh doctor ARGUMENT...             Run `mage-jax doctor` in the foreground.
+#   worker.sh start [--job=ID] [--doctor] ARGUMENT...
+#                                            Train detached, with --doctor only if that passes.
+#                                            An ID starts only once.
 #   worker.sh status                         Print one line about the latest job.
 #   worker.sh logs [--follow] [--lines=N]    Print the end of its log.
 #   worker.sh stop [--force]                 Stop it with a checkpoint, or at once without one.
@@ -88,19 +91,44 @@ prepare_to_train() {
     refuse "$HOSTNAME has no TPU. To join other kinds of host, set $variables."
   fi
   if [[ -s $home/hf_token ]]; then export HF_TOKEN_PATH=$home/hf_token; fi
+  local variable
+  for variable in $WANDB_VARIABLES; do
+    # `read` keeps the value out of a trace of this script.
+    if [[ -s $home/$variable ]]; then
+      read -r "${variable?}" <"$home/$variable"
+      export "${variable?}"
+    fi
+  done
   export PYTHONUNBUFFERED=1
 }
 
-train() {
+# foreground COMMAND ARGUMENT...
+foreground() {
   prepare_to_train
-  exec "$venv/bin/mage-jax" train "${joining[@]}" "$@"
+  exec "$venv/bin/mage-jax" "$1" "${joining[@]}" "${@:2}"
+}
+
+# supervise JOB COMMANDS ARGUMENT...: the detached shell. It runs each command until one fails.
+supervise() {
+  local job=$1 commands=$2 command code=0
+  for command in $commands; do
+    "$venv/bin/mage-jax" "$command" "${@:3}" &
+    echo "$! $$" >"$job/pids.new" && mv "$job/pids.new" "$job/pids"
+    if [[ -e $job/stop ]]; then kill -TERM $!; fi # It came between two commands.
+    wait $! || { code=$? && break; }
+  done
+  echo "$code" >"$job/exit"
 }
 
 start() {
-  local id
+  local id commands=train
   id=$(date -u +%Y%m%d-%H%M%S)-$$
   if [[ ${1:-} == --job=* ]]; then
     id=${1#*=}
+    shift
+  fi
+  if [[ ${1:-} == --doctor ]]; then
+    commands='doctor train'
     shift
   fi
   [[ $id =~ ^[[:alnum:]][[:alnum:]_.-]*$ ]] || refuse "A job's ID is letters, digits and '_.-'."
@@ -117,9 +145,8 @@ start() {
   flock 9
   ln -sfn "$job" "$latest"
   # The job inherits its own lock (9), but neither the turn (8) nor ssh's streams.
-  # shellcheck disable=SC2016 # The detached shell expands these.
-  setsid bash -c '"$@" & echo "$! $$" >"$0/pids"; wait $!; echo $? >"$0/exit"' \
-    "$job" "$venv/bin/mage-jax" train "${joining[@]}" "$@" </dev/null >>"$job/log" 2>&1 8>&- &
+  setsid bash "$checkout/launch/worker.sh" --supervise "$job" "$commands" "${joining[@]}" "$@" \
+    </dev/null >>"$job/log" 2>&1 8>&- &
   exec 9>&-
   while [[ ! -s $job/pids ]] && is_running; do sleep 0.1; done
   [[ -s $job/pids ]] || fail "The job did not start: $(cat "$job/log")"
@@ -168,14 +195,14 @@ stop() {
   [[ $* == '' || $* == --force ]] || refuse "stop takes only --force, not '$*'."
   take_turn
   is_running || return 0
-  local job trainer group
+  local job trainer group first=true
   job=$(readlink "$latest")
+  if [[ -e $job/stop ]]; then first=false; fi
+  touch "$job/stop" # Before the process id is read, so that no later command escapes both.
   read -r trainer group <"$job/pids"
   if [[ $* == --force ]]; then
-    touch "$job/stop"
     kill -KILL -- "-$group" 2>/dev/null || true
-  elif [[ ! -e $job/stop ]]; then
-    touch "$job/stop"
+  elif $first; then
     # Only the trainer: it needs its game workers until the checkpoint is written.
     kill -TERM "$trainer" 2>/dev/null || true
   fi
@@ -185,7 +212,8 @@ stop() {
 
 case ${1:-} in
   setup) setup ;;
-  train) train "${@:2}" ;;
+  train | doctor) foreground "$@" ;;
+  --supervise) supervise "${@:2}" ;;
   start) start "${@:2}" ;;
   status) status ;;
   logs) logs "${@:2}" ;;

@@ -7,6 +7,10 @@ unset CDPATH # Or `cd` could print, and go elsewhere.
 # shellcheck disable=SC2034 # The scripts that source this file use it.
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 
+# What tpu.sh passes on to the workers for Weights & Biases, each in a file of its name.
+# shellcheck disable=SC2034
+WANDB_VARIABLES='WANDB_API_KEY WANDB_ENTITY WANDB_BASE_URL WANDB_MODE'
+
 say() {
   printf '%s\n' "$*" >&2
 }

@@ -11,14 +11,22 @@ RESTARTS=5 # On one slice. More suggests that the job itself takes its host down
 pack_checkout() {
   shipment=$(date -u +%Y%m%d-%H%M%S)-$$
   parcels=("$scratch/$shipment.tar.gz")
-  # The token travels in a file, since other users can read a command line.
-  if [[ ${HF_TOKEN:+set} ]]; then parcels+=("$scratch/hf_token"); fi
+  local variable
+  pack_variable HF_TOKEN hf_token
+  for variable in $WANDB_VARIABLES; do pack_variable "$variable" "$variable"; done
   if $dry_run; then return; fi
 
-  if [[ ${HF_TOKEN:+set} ]]; then (umask 077 && printenv HF_TOKEN >"$scratch/hf_token"); fi
   # COPYFILE_DISABLE keeps macOS from adding a ._NAME beside each file.
   (cd "$checkout" && list_files | COPYFILE_DISABLE=1 tar -czf "${parcels[0]}" --null -T -) ||
     fail "Could not pack $checkout."
+}
+
+# pack_variable NAME FILE: a secret travels in a file, since other users can read a command line.
+pack_variable() {
+  if [[ ${!1:+set} ]]; then
+    parcels+=("$scratch/$2")
+    $dry_run || (umask 077 && printenv "$1" >"$scratch/$2")
+  fi
 }
 
 list_files() {
@@ -60,6 +68,7 @@ launch_job() {
   local publish="ln -sfn shipments/$shipment $REMOTE/checkout"
   local arguments
   arguments=$(printf ' %q' "${passed[@]}")
+  if $doctor && ! ${examined:-false}; then arguments=" --doctor$arguments"; fi
   launches=$((${launches:-0} + 1))
   job=$shipment-$launches-$(fingerprint)
 
@@ -97,8 +106,23 @@ report_failure() {
   # With a host gone, the rest cannot write a checkpoint. They would only hold on to the chips.
   on_workers all "bash $WORKER stop --force" || true
   on_workers "$worker" "bash $WORKER logs --lines=60" >&2 || true
-  say "The job failed on worker $worker with exit code $code. $(still_billed)"
-  if [[ $code == 2 ]]; then exit 2; else exit 1; fi
+  local news="The job failed on worker $worker with exit code $code."
+  # Refused arguments are soon put right, and a slice can take hours to get.
+  if [[ $code == 2 ]]; then say "$news $(still_billed)" && exit 2; fi
+  conclude 1 "$news"
+}
+
+# conclude CODE NEWS: the job is over for good. Deletes the slice if asked to, and exits.
+conclude() {
+  if $delete; then
+    say "$2"
+    rm -f "$recipe"
+    delete_slice "$kind" || fail "gcloud could not delete $name. $(still_billed)"
+    say "Deleted $name."
+  else
+    say "$2 $(still_billed)"
+  fi
+  exit "$1"
 }
 
 still_billed() {
@@ -112,7 +136,7 @@ revive_slice() {
   if [[ $phase == preempted ]]; then
     $durable || fail "$name is $state, and the work directory was on its disk."
     replace_slice
-    replaced=true
+    replaced=true examined=false
   fi
   # Somebody deleted or stopped it. To bring it back would be to spend their money unasked.
   [[ $phase == ready ]] || fail "$name is $state, which is no preemption. Not creating it again."
@@ -155,13 +179,14 @@ watch_job() {
     now=$(verdict)
     [[ $now == "$previous" ]] || continue
     case $now in
-      finished) say "The job finished. $(still_billed)" && exit 0 ;;
+      finished) conclude 0 "The job finished." ;;
       stopped) say "The job was stopped. $(still_billed)" && exit 143 ;;
       failed) report_failure ;;
       interrupted)
         on_workers all "if [ -e $WORKER ]; then bash $WORKER stop --force; fi" || true
-        ((++restarts <= RESTARTS)) || fail "The job keeps being interrupted. $(still_billed)"
+        ((++restarts <= RESTARTS)) || conclude 1 "The job keeps being interrupted."
         say "The job was interrupted. Resuming it."
+        examined=true
         launch_patiently
         now=running
         ;;

@@ -16,7 +16,7 @@ REPOSITORY = Path(__file__).parents[2]
 TRAINER = Path(__file__).with_name("trainer.py")
 # The whole PATH is links to these, so a real gcloud, sudo, uv or pip is out of reach.
 TOOLS = """basename bash cat chmod cksum cut date dirname find flock git grep gzip ln mkdir mkfifo
-    mktemp printenv readlink rm sed setsid sort tail tar touch true wc""".split()  # noqa: SIM905
+    mktemp mv printenv readlink rm sed setsid sort tail tar touch true wc""".split()  # noqa: SIM905
 
 
 def python_command(*arguments):
@@ -135,8 +135,8 @@ class Cloud(Sandbox):
     def launch(self, *overrides, **options):
         return self.tpu("run", "pod", "--mounted", "--", *self.training, *overrides, **options)
 
-    def watch(self, *overrides):
-        arguments = ["run", "pod", "--mounted", "--watch", "--", *self.training, *overrides]
+    def watch(self, *overrides, how="--watch"):
+        arguments = ["run", "pod", "--mounted", how, "--", *self.training, *overrides]
         self.watchers.append(self.start("tpu.sh", *arguments))
         return self.watchers[-1]
 
@@ -149,6 +149,11 @@ class Cloud(Sandbox):
         path.touch()
         wait_until(lambda: path.read_text().count("\n") >= count)
         return [json.loads(line) for line in path.read_text().splitlines()]
+
+    def examinations(self):
+        """The arguments of each `mage-jax doctor` so far."""
+        path = self.workdir / "doctors.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
     def await_polls(self, count=1):
         """Waits until a watcher has begun to look at the workers `count` more times."""

@@ -39,6 +39,7 @@ def test_the_pinned_packages_satisfy_pyproject():
     assert all(re.fullmatch(r"[a-z0-9-]+==[\w.]+", line) for line in lines)
     pins = dict(line.split("==") for line in lines)
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    for text in project["dependencies"] + project["optional-dependencies"]["tpu"] + ["libtpu"]:
+    extras = project["optional-dependencies"]
+    for text in project["dependencies"] + extras["tpu"] + extras["wandb"] + ["libtpu"]:
         requirement = Requirement(text)
         assert pins[canonicalize_name(requirement.name)] in requirement.specifier

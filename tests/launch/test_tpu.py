@@ -115,6 +115,26 @@ def test_the_token_reaches_the_trainer_but_no_output_or_command_line(cloud):
     assert list(cloud.scratch.iterdir()) == []
 
 
+def test_the_wandb_key_reaches_the_trainer_but_no_output_or_command_line(cloud):
+    cloud.create()
+    assert "Set WANDB_API_KEY" in cloud.launch("--config.wandb.project=poker", code=2)
+    wandb = {"WANDB_API_KEY": "made-up-key", "WANDB_ENTITY": "a team"}
+    output = cloud.launch("--config.wandb.project=poker", SHELLOPTS="xtrace", **wandb)
+    assert [start["wandb"] for start in cloud.starts(2)] == [wandb, wandb]
+    assert "made-up-key" not in output + str(cloud.gcloud.calls) + cloud.tpu("logs", "pod")
+    assert (cloud.worker(1) / ".mage-jax/WANDB_API_KEY").stat().st_mode & 0o077 == 0
+
+
+def test_doctor_gets_the_jobs_arguments_unless_it_is_turned_off(cloud):
+    cloud.create()
+    cloud.launch("--config.seed=1")
+    trainers = sorted(start["arguments"][1:] for start in cloud.starts(2))
+    assert sorted(each[1:] for each in cloud.examinations()) == trainers
+    cloud.tpu("stop", "pod", "--force")
+    cloud.tpu("run", "pod", "--mounted", "--no-doctor", "--", *cloud.training)
+    assert (len(cloud.starts(4)), len(cloud.examinations())) == (4, 2)
+
+
 def test_a_refusal_by_the_trainer_is_shown_without_watching(cloud):
     cloud.create()
     cloud.end(2)
@@ -169,6 +189,7 @@ def test_a_dry_run_prints_valid_commands_and_needs_no_gcloud(cloud, command):
         ("run pod", "--workdir=gs://"),
         ("run pod -- --config=kuhn_tiny --workdir=runs/a", "absolute path"),
         ("run pod -- --workdir=/a", "give --config"),
+        ("run pod --delete -- --config=kuhn_tiny --workdir=/a", "delete the work directory too"),
     ],
 )
 def test_a_mistake_gets_one_message_before_any_request(cloud, command, message):

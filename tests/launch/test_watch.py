@@ -36,6 +36,26 @@ def test_a_preempted_slice_is_replaced_and_the_same_code_resumes(cloud, flags):
     created = cloud.calls("create")
     assert created == [created[0]] * 3
     assert len(cloud.calls("delete")) == 1
+    assert len(cloud.examinations()) == 4  # The new slice is checked too.
+
+
+def test_a_slice_that_fails_doctor_trains_nothing(cloud):
+    cloud.create()
+    (cloud.workdir / "sick").touch()
+    assert "These checks failed: kernels." in finish(cloud.watch(), code=1)
+    assert cloud.starts() == []
+
+
+@pytest.mark.parametrize(
+    ("code", "flags", "deleted"), [(0, ["--queued"], True), (1, [], True), (2, [], False)]
+)
+def test_the_slice_is_deleted_on_request_unless_the_job_was_refused(cloud, code, flags, deleted):
+    cloud.create(*flags)
+    cloud.end(code)
+    output = finish(cloud.watch(how="--delete"), code=code)
+    assert code == 0 or f"exits with {code}" in output  # The log is read while it still exists.
+    assert (cloud.gcloud.nodes == cloud.gcloud.requests == {}) == deleted
+    assert ("is billed until" in output) != deleted
 
 
 def test_a_preemption_during_the_launch_is_survived(cloud):
@@ -118,7 +138,7 @@ def test_an_interrupted_job_resumes_on_the_same_slice(cloud, cause):
     cloud.starts(4)
     cloud.end(0)
     assert "Resuming" in finish(watcher)
-    assert cloud.calls("delete") == []
+    assert (cloud.calls("delete"), len(cloud.examinations())) == ([], 2)
 
 
 def test_a_stopped_job_stays_stopped(cloud):

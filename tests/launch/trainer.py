@@ -1,4 +1,4 @@
-"""A stand-in for `mage-jax train`, which notes how it was started and waits to be told its fate."""
+"""A stand-in for `mage-jax`, which notes how it was started and waits to be told its fate."""
 
 import json
 import os
@@ -11,6 +11,13 @@ from pathlib import Path
 def main(arguments):
     flags = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
     workdir, host = Path(flags["--workdir"]), flags.get("--host-id", "0")
+
+    if arguments[0] == "doctor":
+        with (workdir / "doctors.jsonl").open("a") as file:
+            file.write(json.dumps(arguments) + "\n")
+        if (workdir / "sick").exists():
+            sys.exit("These checks failed: kernels.")
+        return 0
 
     def checkpoint(*_):
         time.sleep(0.1)
@@ -25,6 +32,7 @@ def main(arguments):
         "folder": str(Path.cwd()),
         "pid": os.getpid(),
         "token": token and Path(token).read_text().strip(),
+        "wandb": {name: value for name, value in os.environ.items() if name.startswith("WANDB_")},
     }
     with (workdir / "starts.jsonl").open("a") as file:
         file.write(json.dumps(start) + "\n")
