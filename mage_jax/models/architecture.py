@@ -6,7 +6,14 @@ from typing import Any
 
 from mage_jax.errors import UserError
 from mage_jax.models.families.records import FAMILIES, Family, check_supported
-from mage_jax.models.families.rope import Rope, Scaling, read_rope, write_rope, write_scaling
+from mage_jax.models.families.rope import (
+    Rope,
+    Scaling,
+    YarnScaling,
+    read_rope,
+    write_rope,
+    write_scaling,
+)
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _UNSUPPORTED_KEYS = (
@@ -96,6 +103,37 @@ KNOWN = {
     "Qwen/Qwen3-0.6B": _qwen3(28, 1024, 3072, 16),
     "Qwen/Qwen3-1.7B": _qwen3(28, 2048, 6144, 16),
     "Qwen/Qwen3-4B": _qwen3(36, 2560, 9728, 32),
+    "HuggingFaceTB/SmolLM3-3B": Architecture(
+        *("smollm3", 128256, 36, 2048, 11008, 16, 4, 128, 65536),
+        rope_theta=5e6,
+        unrotated_layers=tuple(range(3, 36, 4)),
+    ),
+    "mistralai/Mistral-7B-Instruct-v0.3": Architecture(
+        *("mistral", 32768, 32, 4096, 14336, 32, 8, 128, 32768),
+        tied_embeddings=False,
+        norm_epsilon=1e-5,
+    ),
+    "google/gemma-3-1b-it": Architecture(
+        *("gemma3_text", 262144, 26, 1152, 6912, 4, 1, 256, 32768),
+        window=512,
+        sliding_layers=tuple(layer for layer in range(26) if layer % 6 != 5),
+        sliding_rope=Rope(1e4),
+        score_divisor=256,
+    ),
+    "allenai/OLMo-2-0425-1B-Instruct": Architecture(
+        *("olmo2", 100352, 16, 2048, 8192, 16, 16, 128, 4096),
+        tied_embeddings=False,
+        rope_theta=5e5,
+    ),
+    "allenai/Olmo-3-7B-Instruct": Architecture(
+        *("olmo3", 100278, 32, 4096, 11008, 32, 32, 128, 65536),
+        tied_embeddings=False,
+        rope_theta=5e5,
+        rope_scaling=YarnScaling(8.0, 8192, attention_factor=1.2079441541679836),
+        window=4096,
+        sliding_layers=tuple(layer for layer in range(32) if layer % 4 != 3),
+        sliding_rope=Rope(5e5),
+    ),
 }
 
 
@@ -176,6 +214,7 @@ def to_config(architecture: Architecture) -> dict[str, Any]:
         "max_position_embeddings": architecture.max_positions,
         "tie_word_embeddings": architecture.tied_embeddings,
         "rms_norm_eps": architecture.norm_epsilon,
+        "pad_token_id": None,  # A family's default may lie beyond this vocabulary.
         **_write_ropes(architecture),
         **_write_windows(architecture),
         **{key: extra[key] for key in family.extra_keys},

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import logging
 import os
 import shutil
+import time
 import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,11 +19,15 @@ from mage_jax.models.architecture import Architecture, from_config
 from mage_jax.models.families.records import check_supported
 from mage_jax.tokens.chat import ChatFormat
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILES = ("config.json", ADAPTER_CONFIG)
 TEXT_FILES = (
-    *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer*"),
+    *(*CONFIG_FILES, "generation_config.json", "chat_template.jinja", "tokenizer*"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
 )
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", ADAPTER_WEIGHTS)
+RETRY_SECONDS = (1, 2, 4, 8, 16)  # The waits between tries, while the hub says that it is busy.
+_BUSY_STATUSES = (429, 500, 502, 503, 504)
 _MESSAGE = "MAGEJAXMESSAGE"
 
 
@@ -29,7 +35,7 @@ class ModelFiles:
     """The files of one model. Each kind is fetched on first use, and only once.
 
     Attributes:
-      revision: The commit of a hub model. If none is given, the first fetch settles it.
+      revision: The branch, tag or commit of a hub model. The first fetch makes it a commit.
     """
 
     def __init__(self, source: str, revision: str | None = None) -> None:
@@ -47,9 +53,14 @@ class ModelFiles:
 
     def _fetch(self, files: Sequence[str]) -> Path:
         folder = fetch(self.source, files, self.revision)
-        if not paths.is_url(self.source) and not paths.local(self.source).is_dir():
+        if is_on_hub(self.source):
             self.revision = folder.name  # The hub's cache names a folder by its commit.
         return folder
+
+
+def is_on_hub(source: str) -> bool:
+    """Whether `source` can only be a hub id, since it is neither a URL nor a folder."""
+    return not paths.is_url(source) and not paths.local(source).is_dir()
 
 
 def fetch(source: str, files: Sequence[str], revision: str | None = None) -> Path:
@@ -64,24 +75,53 @@ def fetch(source: str, files: Sequence[str], revision: str | None = None) -> Pat
     import huggingface_hub
     from huggingface_hub import errors
 
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=list(files))
-        )
-    except errors.GatedRepoError as error:
-        raise UserError(
-            f"'{source}' is gated. Accept its terms on huggingface.co and set HF_TOKEN."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise UserError(
+    waits = iter(RETRY_SECONDS)
+    while True:
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    source, revision=revision, allow_patterns=list(files)
+                )
+            )
+        except (errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
+            status, wait = _status(error), next(waits, None)
+            if status not in _BUSY_STATUSES or wait is None:
+                raise UserError(_explain(error, source, revision)) from error
+        logging.getLogger(__name__).warning("The hub answered %d. Trying in %g s.", status, wait)
+        time.sleep(wait)
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind `error`. The hub's client wraps it in an error about its cache."""
+    response = getattr(error, "response", None)
+    if response is None:
+        return _status(error.__cause__) if error.__cause__ else None
+    return response.status_code
+
+
+def _explain(error: Exception, source: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"'{source}' is gated. Accept its terms on huggingface.co and set HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"'{source}' has no revision '{revision}' on the hub."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
             f"Unknown model '{source}': it is neither 'tiny', a folder nor a model on the hub."
             " Check the spelling, or set HF_TOKEN if it is private."
-        ) from error
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, OSError) as error:
-        raise UserError(
-            f"Cannot download the model '{source}' ({type(error).__name__}), and it is not cached."
-            " Check its name and the network, or set model.source to a folder."
-        ) from error
+        )
+    if (status := _status(error)) in _BUSY_STATUSES:
+        return (
+            f"Cannot download the model '{source}': the hub is busy or down, and still answered"
+            f" {status} at try {len(RETRY_SECONDS) + 1}. Try again later, or set model.source to a"
+            " folder."
+        )
+    cause = f"the hub answered {status}" if status else str(error.__cause__ or error)
+    return (
+        f"Cannot download the model '{source}' ({cause}), and it is not cached."
+        " Check the network, or set model.source to a folder."
+    )
 
 
 def copy_to_cache(remote: epath.Path, files: Sequence[str]) -> Path:
@@ -126,6 +166,8 @@ def read_architecture(folder: Path) -> Architecture:
 def read_config(folder: Path) -> dict[str, Any]:
     """The config of the model's text part, with the defaults that transformers fills in."""
     path = folder / "config.json"
+    if (folder / "model.json").exists() and "format" in read_json(path):
+        raise UserError(f"{folder} is a work directory. To use its policy, write run:{folder}.")
     if "model_type" not in (stated := read_json(path)):
         raise UserError(f"{path} names no model_type, so it is not a Hugging Face model's config.")
     check_supported(stated["model_type"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from mage_jax.errors import UserError
 from mage_jax.models.hub import read_json
 
 Name = tuple[str, ...]  # The path of a weight in the `params` collection.
+# How multimodal checkpoints name their parts, in transformers 4 or 5.
+_IMAGE_PART = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_TEXT_PART = {"language_model.": "", "model.language_model.": "model."}
 
 
 def tensor_names(name: Name, shape: tuple[int, ...]) -> list[str]:
@@ -58,11 +62,28 @@ def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
         files = set(read_json(index).get("weight_map", {}).values())
     tensors: dict[str, Any] = {}
     for file in sorted(files):
-        try:
-            reader = stack.enter_context(safetensors.safe_open(folder / file, framework="numpy"))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise UserError(f"Cannot read the weights in {folder / file}: {error}") from error
-        tensors |= {name: reader.get_slice(name) for name in reader.keys()}  # noqa: SIM118
+        tensors |= open_file(folder / file, stack)
+    return tensors
+
+
+def open_file(path: Path, stack: contextlib.ExitStack, prefix: str = "") -> dict[str, Any]:
+    """The language model's tensors, still unread, named as in a model that is text alone.
+
+    Args:
+      prefix: What to remove from the start of each name first.
+    """
+    try:
+        reader = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read the weights in {path}: {error}") from error
+    tensors = {}
+    for stored in reader.keys():  # noqa: SIM118
+        name = stored.removeprefix(prefix)
+        for multimodal, plain in _TEXT_PART.items():
+            if name.startswith(multimodal):
+                name = plain + name.removeprefix(multimodal)
+        if not _IMAGE_PART.match(name):
+            tensors[name] = reader.get_slice(stored)
     return tensors
 
 

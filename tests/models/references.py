@@ -71,8 +71,9 @@ def random_model(family, **changes):
     config = transformers.AutoConfig.for_model(family, **fields)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     torch.manual_seed(0)
+    centred = family.startswith("gemma3")  # Its norms add 1 to their weights themselves.
     for name, weight in model.named_parameters():
-        weight.data.normal_(mean=float("norm" in name), std=0.2)
+        weight.data.normal_(mean=float("norm" in name and not centred), std=0.2)
     return model
 
 

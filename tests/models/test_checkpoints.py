@@ -15,7 +15,9 @@ from tests import toy
 from tests.models.checkpoints import load, logits_of
 from tests.models.references import (
     FAMILIES,
+    LINEAR,
     LLAMA3,
+    YARN,
     random_model,
     torch,
     torch_logits,
@@ -74,6 +76,63 @@ def test_rope_settings_are_read_in_either_spelling(saved, family, spelling):
         config["rope_parameters"] = rope
     (folder / "config.json").write_text(json.dumps(config))
     assert_same_logits(folder, model)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        LINEAR,
+        YARN | {"attention_factor": 1.5, "beta_fast": 8, "beta_slow": 2, "truncate": False},
+        YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
+    ],
+)
+def test_scaled_rotations_match_transformers(tmp_path, scaling):
+    model = random_model("qwen3", rope_parameters=scaling | {"rope_theta": 300.0})
+    model.save_pretrained(tmp_path)
+    assert_same_logits(tmp_path, model)
+
+
+@pytest.mark.parametrize("legacy_names", [True, False])
+def test_the_text_part_of_a_multimodal_model_loads(tmp_path, legacy_names):
+    model = random_model("gemma3")
+    model.save_pretrained(tmp_path, save_original_format=legacy_names)
+    names = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    assert ("language_model.model.norm.weight" in names) == legacy_names
+    assert_same_logits(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"model_type": "llama"}, {"rope_theta": 1e4, "kv_heads": 32, "tied_embeddings": False}),
+        ({"model_type": "llama", "sliding_window": 5}, {"windows": (None,) * 32}),
+        ({"model_type": "qwen2", "sliding_window": 5}, {"windows": (None,) * 32}),
+        ({"model_type": "mistral"}, {"windows": (4096,) * 32}),
+        (
+            {"model_type": "gemma3", "text_config": {"num_hidden_layers": 7}},
+            {"windows": (*[4096] * 5, None, 4096), "head_size": 256, "tied_embeddings": True},
+        ),
+    ],
+)
+def test_what_a_config_leaves_out_is_the_familys_default(tmp_path, config, expected):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shape = hub.read_architecture(tmp_path)
+    assert {name: getattr(shape, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "unheard_of"}, "'unheard_of' are not supported. These are: gemma3"),
+        ({"model_type": "llama", "hidden_size": "wide"}, "cannot read .*config.json"),
+        ({"model_type": "gemma3", "quantization_config": {"bits": 4}}, "quantization_config"),
+        ({}, "names no model_type"),
+    ],
+)
+def test_a_config_that_cannot_be_run_is_refused(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=message):
+        hub.read_architecture(tmp_path)
 
 
 def test_weights_split_over_several_files_load(tmp_path):

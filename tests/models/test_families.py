@@ -10,7 +10,10 @@ import pytest
 
 from mage_jax.forest import Forest
 from mage_jax.models import attention, safetensors_io
+from mage_jax.models.architecture import KNOWN
 from tests import toy
+from tests.commands import run
+from tests.devices.test_plan import needs_gpu_compiler
 from tests.models.checkpoints import load
 from tests.models.references import FAMILIES, random_model, torch, torch_logits
 from tests.sampling.test_sampler import interpreter  # noqa: F401
@@ -119,3 +122,13 @@ def test_windows_hold_in_the_paged_tpu_kernel(tmp_path):
     )
     spec = toy.sampler_spec(decoder, page_size=8, rows=4, sequence_tokens=32, paged_kernel=True)
     assert_decodes_as_pytorch(model, spec, params, [TRUNK[:5], TRUNK[:22]], limit=4)
+
+
+@needs_gpu_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in KNOWN if not name.startswith("Qwen/")])
+def test_a_real_size_compiles_and_fits_an_h100(name):
+    flags = (f"--config.model.source={name}", "--config.sampler.cache_tokens=32768")
+    plan = run("plan", "--config=gpu_debug", *flags, "--topology=h100", "--json").json()
+    assert plan["fits"]
+    assert all(plan["temporary_bytes"][program] > 0 for program in ("update", "prefill", "decode"))

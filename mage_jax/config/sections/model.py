@@ -16,7 +16,11 @@ class TinySettings:
 class ModelSettings:
     source: str = setting(
         "tiny",
-        "Qwen3, Qwen2 or Llama, as a hub id, folder or `gs://` URL; or `tiny`, a random model.",
+        "A [model or PEFT adapter](models.md), as a hub id, folder or `gs://` URL; an earlier run,"
+        " as `run:WORKDIR[@STEP]`; or `tiny`, a random model.",
+    )
+    revision: str = setting(
+        "", "The branch, tag or commit of a source on the hub. A run keeps the commit that it used."
     )
     random_weights: bool = setting(
         False, "Keep the source's architecture, but start at random with the tiny tokenizer."

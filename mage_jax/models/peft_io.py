@@ -1,0 +1,129 @@
+"""Moves a LoRA adapter between the decoder's stacked layout and the files of PEFT."""
+
+import contextlib
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mage_jax.errors import UserError
+from mage_jax.models import hub, safetensors_io, weights
+from mage_jax.models.decoder import Decoder
+
+_PREFIX = "base_model.model."
+_TEXT_LAYERS = "model.language_model.layers."  # Where transformers puts a multimodal model's.
+# With any of these, a layer computes more than x·W + scale·x·A·B, with one scale for all.
+_UNSUPPORTED_KEYS = (
+    *("use_dora", "use_qalora", "lora_bias", "rank_pattern", "alpha_pattern", "modules_to_save"),
+    *("layer_replication", "alora_invocation_tokens", "trainable_token_indices"),
+)
+# The other ways to start an adapter, such as PiSSA, change the base model's weights too.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """A trained adapter. `factors` is the `adapter` of a decoder with this rank and alpha."""
+
+    factors: Any
+    rank: int
+    alpha: float
+
+
+@dataclasses.dataclass(frozen=True)
+class AdapterConfig:
+    """What an `adapter_config.json` says. The adapter is scaled by `alpha` / `rank`."""
+
+    base: str
+    revision: str | None
+    rank: int
+    alpha: float
+
+
+def read_config(folder: Path) -> AdapterConfig | None:
+    """The config of the adapter in `folder`, or None if that holds no adapter."""
+    path = folder / hub.ADAPTER_CONFIG
+    if not path.exists():
+        return None
+    config = hub.read_json(path)
+    if config.get("peft_type") != "LORA":
+        raise UserError(f"{path} is of type {config.get('peft_type')}, but only LORA is supported.")
+    refused = [key for key in _UNSUPPORTED_KEYS if config.get(key)]
+    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        refused.append("init_lora_weights")
+    if refused:
+        raise UserError(
+            f"{path} sets {refused[0]}, which is not supported. Merge the adapter with PEFT's"
+            " merge_and_unload, and give the merged model as model.source."
+        )
+    for key in ("base_model_name_or_path", "r", "lora_alpha"):
+        if not config.get(key):
+            raise UserError(f"{path} lacks '{key}'.")
+    rank, alpha = config["r"], config["lora_alpha"]
+    if config.get("use_rslora"):  # Its scale is alpha / √rank.
+        alpha *= math.sqrt(rank)
+    return AdapterConfig(config["base_model_name_or_path"], config.get("revision"), rank, alpha)
+
+
+def load_adapter(folder: Path, config: AdapterConfig, decoder: Decoder) -> Adapter:
+    """Reads the adapter in `folder`. A matrix that it leaves alone gets factors of zero."""
+    path = folder / hub.ADAPTER_WEIGHTS
+    layout = weights.layout(decoder.clone(lora_rank=config.rank), "adapter")["layers"]
+    factors = {
+        module: {factor: np.zeros(spec.shape, np.float32) for factor, spec in specs.items()}
+        for module, specs in layout.items()
+    }
+    places = dict(_layers_by_name(factors))
+    with contextlib.ExitStack() as stack:
+        stored = safetensors_io.open_file(path, stack, prefix=_PREFIX)
+        for name, tensor in stored.items():
+            if name not in places:
+                raise UserError(f"{path} holds {name}, which is no LoRA factor of a layer.")
+            if (found := tuple(tensor.get_shape())) != places[name].T.shape:
+                raise UserError(
+                    f"{name} in {path} is {found}, but its base model and rank imply"
+                    f" {places[name].T.shape}."
+                )
+            places[name][...] = tensor[:].T
+    if not stored:
+        raise UserError(f"{path} adapts no layer of the language model.")
+    return Adapter({"layers": factors}, config.rank, config.alpha)
+
+
+def to_tensors(factors: Any, multimodal: bool) -> dict[str, np.ndarray]:
+    """The contents of `adapter_model.safetensors`, for an `adapter` collection on this host."""
+    tensors = {}
+    for name, layer in _layers_by_name(factors["layers"]):
+        name = name.replace("model.layers.", _TEXT_LAYERS) if multimodal else name
+        tensors[_PREFIX + name] = np.ascontiguousarray(layer.T)
+    return tensors
+
+
+def to_config(config: AdapterConfig, factors: Any, multimodal: bool) -> dict[str, Any]:
+    """The contents of `adapter_config.json`."""
+    modules = sorted(factors["layers"])
+    # An image encoder has modules of the same names.
+    pattern = rf"{_TEXT_LAYERS}.*\.({'|'.join(modules)})"
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": config.base,
+        "revision": config.revision,
+        "r": config.rank,
+        "lora_alpha": config.alpha,
+        "target_modules": pattern if multimodal else modules,
+        "inference_mode": True,
+    }
+
+
+def _layers_by_name(layers: Any) -> list[tuple[str, np.ndarray]]:
+    """A view of each layer's part of each factor, under its name in a model that is text alone."""
+    named: list[tuple[str, np.ndarray]] = []
+    for module, factors in layers.items():
+        for factor, stacked in factors.items():
+            path = ("layers", module, f"lora_{factor.upper()}.weight")
+            names = safetensors_io.tensor_names(path, stacked.shape)
+            named += zip(names, np.asarray(stacked), strict=True)
+    return named
