@@ -24,14 +24,13 @@ from mage_jax.learning import packing, update
 from mage_jax.learning.learner import Learner
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import pretrained_spec
-from mage_jax.rollout import records
 from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.session.opening import open_session
 from mage_jax.session.run import open_run
 from mage_jax.session.weights import ModelWeights
 from mage_jax.tokens.chat import Codec
-from mage_jax.tokens.requests import Request, Response, allowed_tokens
+from mage_jax.tokens.requests import Drawn, Free, Request, Response
 from mage_jax.tracking.metrics import update_flops
 from mage_jax.workdir.layout import Workdir
 
@@ -54,10 +53,11 @@ def sample(job: Job) -> Result:
     assert isinstance(work, Sample)
     lengths = {"prompt_tokens": max(map(len, work.prompts)), "response_tokens": work.new_tokens}
     model = _weights(job, {"rollout": lengths})
-    sampler = Sampler(dataclasses.replace(model.placement.sampler, stop_tokens=()), model.writable)
+    unending = dataclasses.replace(model.placement.sampler, stop_tokens=())
+    sampler = Sampler(unending, model.writable, model.codec)
     policies = jax.block_until_ready({"agent": model.policy(model.untrained())})
     prompts = [prompt for prompt in work.prompts for _ in range(work.copies)]
-    requests = [Request(p, "agent", n, work.new_tokens) for n, p in enumerate(prompts)]
+    requests = [Request(p, "agent", n, (Free(work.new_tokens),)) for n, p in enumerate(prompts)]
     with compile_clock() as compiled:
         started = time.perf_counter()
         responses = sampler.serving(policies, SamplingOptions(1.0)).complete(requests)
@@ -111,7 +111,7 @@ def step(job: Job) -> Result:
     waves: list[list[Turn]] = [[] for _ in range(max(len(meta.turns) for meta in played))]
     for meta in played:
         for wave, turn in zip(waves, meta.turns, strict=False):
-            if example := packing.make_example(turn, 0.0):
+            if example := packing.make_example(turn.request.prompt, turn.response, 0.0):
                 wave.append(_turn(example))
     forest = Forest()
     for context in sorted({turn.context for wave in waves for turn in wave}):
@@ -164,19 +164,22 @@ def _adapter(settings: Settings, trained: Any) -> dict[str, list]:
 
 
 def _example(turn: Turn) -> packing.Example:
-    request = Request(turn.prompt, "agent", 0, len(turn.response))
-    record = records.Turn(1, "play", "", request, Response(turn.response, turn.logprobs))
-    return packing.Example(record, turn.advantage, turn.sampled, turn.context)
+    allowed = turn.allowed or ((),) * len(turn.sampled)
+    drawn = tuple(
+        Drawn(at, (turn.response[at],), (turn.logprobs[at],), among)
+        for at, among in zip(turn.sampled, allowed, strict=True)
+    )
+    return packing.Example(
+        turn.prompt, Response(turn.response, drawn), turn.advantage, turn.context
+    )
 
 
 def _turn(example: packing.Example) -> Turn:
-    request, response = example.turn.request, example.turn.response
-    written = [response.tokens[:at] for at in example.sampled] if request.choices else []
-    allowed = tuple(allowed_tokens(request.choices, each) for each in written)
-    sampled = tuple(example.sampled)
-    return Turn(
-        request.prompt, response.tokens, sampled, allowed, response.logprobs, example.advantage
-    )
+    tokens, draws = example.response.tokens, example.response.drawn
+    logprobs = {d.start + at: logprob for d in draws for at, logprob in enumerate(d.logprobs)}
+    allowed = tuple(drawn.allowed for drawn in draws if drawn.allowed)
+    every = tuple(logprobs.get(at, 0.0) for at in range(len(tokens)))
+    return Turn(example.prompt, tokens, tuple(logprobs), allowed, every, example.advantage)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.session.opening import open_session
 from mage_jax.session.run import open_run
-from mage_jax.tokens.requests import Request
+from mage_jax.tokens.requests import Free, Request
 
 _COMMAND = (sys.executable, "-m", "mage_jax")
 
@@ -50,9 +50,11 @@ def decode_slot_share() -> float:
     config.population.opponents = ("random",)
     config.rollout.response_tokens = 500
     model, rng = open_session(config, None).weights, random.Random(0)
-    sampler = Sampler(dataclasses.replace(model.placement.sampler, stop_tokens=()), model.writable)
+    unending = dataclasses.replace(model.placement.sampler, stop_tokens=())
+    sampler = Sampler(unending, model.writable, model.codec)
     scheduler = sampler.serving({"agent": model.policy(model.untrained())}, SamplingOptions(1.0))
-    scheduler.complete([Request((1, 2), "agent", n, rng.randint(50, 500)) for n in range(512)])
+    limits = enumerate(rng.randint(50, 500) for _ in range(512))
+    scheduler.complete([Request((1, 2), "agent", n, (Free(limit),)) for n, limit in limits])
     return scheduler.usage.used_slots / scheduler.usage.offered_slots
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mage_jax.config.presets import get_config
     from mage_jax.evaluating import evaluate
     from mage_jax.games.checking.checks import check_game
+    from mage_jax.rollout.prompts import Prompt
     from mage_jax.training import train
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "IllegalAction",
     "Opponent",
     "Outcome",
+    "Prompt",
     "RunError",
     "UserError",
     "View",
@@ -35,6 +37,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "Prompt": "rollout.prompts",
     "check_game": "games.checking.checks",
     "default_config": "config.checking",
     "evaluate": "evaluating",

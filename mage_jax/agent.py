@@ -8,7 +8,6 @@ from mage_jax.errors import UserError
 from mage_jax.games.protocol import Episode, Game, Outcome, View
 from mage_jax.rollout.contestants import AGENT
 from mage_jax.rollout.players import ModelPlayer
-from mage_jax.rollout.prompts import Prompter
 from mage_jax.rollout.records import Memory
 from mage_jax.session.local_runner import LocalRunner
 from mage_jax.session.opening import Session, open_session
@@ -46,10 +45,8 @@ class Agent:
 
     def _player(self, memory: Memory) -> ModelPlayer:
         session = self._session
-        rollout = session.settings.rollout
         seed = seeds.derive(session.settings.seed, "agent", next(self._calls))
-        prompter = Prompter(self.game, rollout)
-        return ModelPlayer(AGENT.name, seed, rollout, prompter, session.codec, tuple(memory))
+        return ModelPlayer(AGENT.name, seed, session.prompter, session.replies, tuple(memory))
 
 
 def load_agent(workdir: str | os.PathLike, step: int | None = None) -> Agent:

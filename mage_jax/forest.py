@@ -60,3 +60,8 @@ class Forest:
 def bucket(size: int, least: int) -> int:
     """`size` rounded up to `least` times a power of two, so that few shapes are ever compiled."""
     return least << max(0, (size - 1) // least).bit_length()
+
+
+def coarse_bucket(size: int, least: int) -> int:
+    """`size` rounded up to `least` times a power of eight, for padding that costs little."""
+    return least if size <= least else coarse_bucket(size, 8 * least)

@@ -22,11 +22,11 @@ from mage_jax.models.decoder import Variables
 from mage_jax.population.pool import fixed_part, parse_pool
 from mage_jax.population.ratings import rate
 from mage_jax.rollout.contestants import AGENT, MIRROR, Contestant, Script, Snapshot
-from mage_jax.rollout.prompts import Prompter, encode_choices, encode_prompt
+from mage_jax.rollout.prompts import encode_prompt
 from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.session.opening import Session, open_session
 from mage_jax.session.runner import RolloutRunner
-from mage_jax.tokens.requests import Request
+from mage_jax.tokens.requests import Choice, Request
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,15 +125,14 @@ def _exploitability(
         return game.exploitability(load_opponent(game, member.name))
     if not rollout.constrained:  # The chance of an action in free text has no closed form.
         return None
-    prompter = Prompter(game, rollout)
 
     def probabilities(views: Sequence[View]) -> list[list[float]]:
         requests = []
         for view in views:
-            prompt, _ = encode_prompt(prompter.play((), view), codec, rollout.prompt_tokens)
-            choices = encode_choices(view.actions, codec, rollout.response_tokens)
-            requests += [Request(prompt, member.name, 0, 0, choices, each) for each in choices]
+            prompt, _ = encode_prompt(session.prompter.play((), view), codec, rollout.prompt_tokens)
+            options = tuple(map(session.replies.spell_action, view.actions))
+            requests += [Request(prompt, member.name, 0, (Choice(options, o),)) for o in options]
         responses = iter(runner.sampler.serving(policies, SamplingOptions(1.0)).complete(requests))
-        return [[math.exp(sum(next(responses).logprobs)) for _ in view.actions] for view in views]
+        return [[math.exp(next(responses).logprob) for _ in view.actions] for view in views]
 
     return game.exploitability(probabilities)

@@ -9,7 +9,7 @@ from mage_jax import seeds
 from mage_jax.credit.advantages import assign_credit
 from mage_jax.devices import hosts
 from mage_jax.evaluation.results import Evaluation
-from mage_jax.learning.minibatches import minibatches
+from mage_jax.learning.minibatches import make_examples, minibatches
 from mage_jax.learning.packing import Example
 from mage_jax.learning.update import rates_at
 from mage_jax.population.matchmaking import training_matchups
@@ -60,7 +60,8 @@ def take_step(run: TrainingRun) -> tuple[list[MetaEpisode], list[list[Example]]]
     with timed("credit"):
         credits = assign_credit(played, settings.credit)
         order = seeds.derive(settings.seed, "minibatches", step)
-        batches = minibatches(played, credits, settings.learner, run.learner.rows.tokens, order)
+        examples = make_examples(played, credits, settings.loss.on_reflections, order)
+        batches = minibatches(examples, settings.learner, run.learner.rows.tokens, order)
     with timed("update"):
         row = run.learner.learn(batches, rates_at(step, settings))
     with timed("logging"):

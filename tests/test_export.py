@@ -11,7 +11,7 @@ from mage_jax import export
 from mage_jax.errors import UserError
 from mage_jax.models import attention, hub
 from mage_jax.rollout.probing import probe_game
-from mage_jax.rollout.prompts import Prompter, encode_prompt
+from mage_jax.rollout.prompts import encode_prompt
 from mage_jax.rollout.records import Recollection
 from mage_jax.session.opening import open_session
 from mage_jax.tokens.chat import Codec
@@ -62,7 +62,7 @@ def message_and_tokens(session):
     """A second episode's prompt, as text and as training encodes it."""
     view = session.game.start(0, True).view(0)
     memory = (Recollection(("You hold the King.", "You bet.", "They pass."), "b9"),)
-    wording = Prompter(session.game, session.settings.rollout).play(memory, view)
+    wording = session.prompter.play(memory, view)
     return "\n".join(wording.blocks()) + "\n", encode_prompt(wording, session.codec, 999)[0]
 
 
@@ -129,9 +129,9 @@ def test_an_earlier_step_of_full_training_is_exported_in_shards(whole, tmp_path,
 def test_the_chat_template_gives_the_ids_of_training(adapted, merged):
     session = open_session(None, adapted)
     tokenizer = transformers.AutoTokenizer.from_pretrained(merged)
-    for scene in probe_game(session.game, session.settings.rollout, 20):
-        message = "\n".join(scene.wording.blocks()) + "\n"
-        assert templated(tokenizer, message) == encode_prompt(scene.wording, session.codec, 99)[0]
+    for scene in probe_game(session.game, session.settings.rollout, session.settings.prompts, 20):
+        message = "\n".join(scene.prompt.blocks()) + "\n"
+        assert templated(tokenizer, message) == encode_prompt(scene.prompt, session.codec, 99)[0]
     chat = [{"role": "user", "content": message}, {"role": "assistant", "content": "bet"}]
     answer = (*session.codec.encode("bet"), session.codec.stop_tokens[0])
     both = tokenizer.apply_chat_template(chat, return_dict=False)

@@ -17,7 +17,7 @@ HEAVY = {"jax", "jaxlib", "flax", "optax", "orbax", "chex", "torch", "transforme
 FLOORS = (
     {"errors"},
     {"paths", "seeds", "forest"},
-    {"config", "tokens"},
+    {"config", "tokens", "user_code"},
     {"games", "models"},
     {"rollout", "sampling"},
     {"population", "credit"},

@@ -5,9 +5,11 @@ import dataclasses
 
 import jax
 import numpy as np
+import tokenizers
 
 from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import place
+from mage_jax.learning.packing import make_example
 from mage_jax.models import sharding, weights
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
@@ -16,7 +18,8 @@ from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.programs import SamplerSpec
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.sampling.shapes import SamplerShapes
-from mage_jax.tokens.requests import Request, Response
+from mage_jax.tokens.chat import ChatFormat, Codec
+from mage_jax.tokens.requests import Choice, Drawn, Free, Request, Response, allowed_tokens
 
 ARCHITECTURE = Architecture(
     family="qwen3",
@@ -33,6 +36,19 @@ ARCHITECTURE = Architecture(
 WRITABLE = np.arange(64) < 60  # The output matrix has more rows than the tokenizer has tokens.
 STOP_TOKENS = (0, 1)
 LORA_RANK, LORA_ALPHA = 2, 3.0
+
+
+def _codec():
+    """Few enough letters that a random model often spells the tag "<a>" or opens its reasoning."""
+    pieces = ["<end>", "<pad>", "<", "a", ">", "<a", "<a>", "a>b", "\n", *map(chr, range(200, 249))]
+    model = tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], unk_id=1)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    return Codec(ChatFormat(tokenizer.to_str(), "", "", STOP_TOKENS))
+
+
+CODEC = _codec()
 
 
 def mesh(data=1, fsdp=1, tensor=1):
@@ -55,7 +71,7 @@ def sampler_spec(model=None, **changes):
 
 
 def sample(programs, arrays, requests, temperature=1.0):
-    sampler = Sampler(programs, WRITABLE)
+    sampler = Sampler(programs, WRITABLE, CODEC)
     scheduler = sampler.serving({"agent": arrays}, SamplingOptions(temperature))
     return scheduler.complete(requests)
 
@@ -146,10 +162,10 @@ def naive_logits(arrays, tokens, shape=ARCHITECTURE, xp=np):
 
 def permitted(request, tokens):
     """For each token of a response, which tokens [V] could have stood there."""
-    if not request.choices:
+    if not choices_of(request):
         return np.tile(WRITABLE, (len(tokens), 1))
     mask = np.zeros((len(tokens), len(WRITABLE)), bool)
-    for choice in request.choices:
+    for choice in choices_of(request):
         for at, token in enumerate(choice[: len(tokens)]):
             mask[at, token] |= choice[:at] == tokens[:at]
     return mask
@@ -173,13 +189,33 @@ def words(seed, length):
 
 
 def request(prompt, limit=8, seed=0, choices=(), policy="agent"):
-    return Request(tuple(prompt), policy, seed, limit, choices)
+    return Request(tuple(prompt), policy, seed, (Choice(choices) if choices else Free(limit),))
+
+
+def choices_of(request):
+    return getattr(request.segments[0], "options", ())
+
+
+def logprobs_of(response):
+    """One for each token, and 0 for a forced one."""
+    logprobs = np.zeros(len(response.tokens))
+    for drawn in response.drawn:
+        logprobs[drawn.start :][: len(drawn.tokens)] = drawn.logprobs
+    return logprobs
 
 
 def turn(prompt, tokens, choices=(), logprobs=None):
-    logprobs = (-1.0,) * len(tokens) if logprobs is None else logprobs
-    response = Response(tuple(tokens), tuple(logprobs))
+    tokens, logprobs = tuple(tokens), (-1.0,) * len(tokens) if logprobs is None else tuple(logprobs)
+    drawn = [Drawn(0, tokens, logprobs)]
+    if choices:
+        allowed = enumerate(allowed_tokens(choices, tokens[:at]) for at in range(len(tokens)))
+        drawn = [Drawn(at, (tokens[at],), (logprobs[at],), a) for at, a in allowed if len(a) > 1]
+    response = Response(tokens, tuple(drawn), (len(tokens),))
     return Turn(1, "play", "start", request(prompt, choices=choices), response)
+
+
+def example(turn, advantage):
+    return make_example(turn.request.prompt, turn.response, advantage)
 
 
 def flat(tree):

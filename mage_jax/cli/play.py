@@ -75,7 +75,7 @@ class _NarratedRunner(MetaEpisodeRunner):
         rollout = session.settings.rollout
         if not self._watching:  # Losing an episode should not end a person's game.
             rollout = dataclasses.replace(rollout, stop_on_success=False)
-        super().__init__(session.game, rollout, session.codec)
+        super().__init__(session.game, rollout, session.settings.prompts, session.codec)
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._session = session
         self._matchup = matchup
@@ -134,14 +134,13 @@ class _NarratedRunner(MetaEpisodeRunner):
         return outcome
 
     def _tell_turns(self) -> None:
+        constrained = self._session.settings.rollout.constrained
         for turn in self._turns[self._turns_told :]:
             # Set in, so that the agent's lines cannot be taken for the game's.
             text = self._session.codec.decode(turn.response.tokens).strip().replace("\n", "\n  | ")
             if turn.kind == "reflect":
                 self.say(f"The agent's reflection before this episode: {text}", "magenta")
-            elif (
-                not self._session.settings.rollout.constrained
-            ):  # A bare action is among the events already.
+            elif not constrained:  # A bare action is among the events already.
                 label = (
                     "The agent wrote, with no legal action" if turn.invalid else "The agent wrote"
                 )

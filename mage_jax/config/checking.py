@@ -3,7 +3,8 @@
 import dataclasses
 import difflib
 import operator
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -97,7 +98,19 @@ def _checked(name: str, value: Any, field: dataclasses.Field) -> Any:
     for key, (holds, wording) in _LIMITS.items():
         if key in field.metadata and not holds(value, field.metadata[key]):
             raise UserError(f"{name} must be {wording} {field.metadata[key]}, not {value!r}.")
+    if "placeholders" in field.metadata:
+        _check_placeholders(name, value, ("default", *field.metadata["placeholders"]))
     return as_stored(name, value) if name == OPTIONS else kind(value)
+
+
+def _check_placeholders(name: str, template: str, known: Sequence[str]) -> None:
+    rest = re.sub(r"\{\{|\}\}|\{(?:" + "|".join(known) + r")\}", "", template)
+    if stray := re.search(r"\{[^{}\n]*\}|[{}]", rest):
+        listed = ", ".join(f"{{{each}}}" for each in known)
+        raise UserError(
+            f"{name} holds '{stray[0]}', but its placeholders are {listed}. Write a brace that is"
+            " only text twice."
+        )
 
 
 def as_stored(name: str, value: Any) -> Any:

@@ -9,8 +9,14 @@ import dataclasses
 from mage_jax.config.sections.declaring import part, setting
 from mage_jax.config.sections.devices import LearnerSettings, MeshSettings, SamplerSettings
 from mage_jax.config.sections.games import GameSettings, PopulationSettings
-from mage_jax.config.sections.learning import CreditSettings, LossSettings, OptimizerSettings
+from mage_jax.config.sections.learning import (
+    CreditSettings,
+    LossSettings,
+    OptimizerSettings,
+    WarmStartSettings,
+)
 from mage_jax.config.sections.model import ModelSettings
+from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.records import CheckpointSettings, TranscriptSettings, WandbSettings
 from mage_jax.config.sections.rollout import EvalSettings, RolloutSettings
 
@@ -24,6 +30,8 @@ class Settings:
     game: GameSettings = part(GameSettings)
     population: PopulationSettings = part(PopulationSettings)
     rollout: RolloutSettings = part(RolloutSettings)
+    prompts: PromptSettings = part(PromptSettings)
+    warm_start: WarmStartSettings = part(WarmStartSettings)
     credit: CreditSettings = part(CreditSettings)
     loss: LossSettings = part(LossSettings)
     optimizer: OptimizerSettings = part(OptimizerSettings)

@@ -66,12 +66,15 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
         size = (*leading, rows.target_bucket(rows.tokens))
         integers, numbers = array(jnp.int32, *size), array(jnp.float32, *size)
         allowed = array(jnp.int32, *size, _CHOICE_WIDTH) if choosing else None
-        return Targets(integers, integers, numbers, numbers, numbers, numbers, allowed)
+        return Targets(
+            *(integers, integers, allowed, integers, numbers, integers, integers),
+            *(numbers, numbers, numbers),
+        )
 
     kinds = []
     if rollout.reflects or not rollout.constrained:
         kinds.append(targets(choosing=False))
-    if rollout.constrained:
+    if rollout.constrained or rollout.guided:
         kinds.append(targets(choosing=True))
     nodes = array(jnp.int32, *leading, rows.tokens)
     batch = Batch(nodes, nodes, nodes, tuple(kinds), array(jnp.int32))

@@ -1,17 +1,13 @@
 """Turns the names in a config into games and opponents."""
 
-import functools
-import importlib
-import importlib.util
 import inspect
 import random
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-from mage_jax import paths
-from mage_jax.errors import UserError, origin, unknown
+from mage_jax.errors import UserError, unknown
 from mage_jax.games.protocol import Episode, Game, Opponent
+from mage_jax.user_code import import_object
 
 BUILT_IN = {
     "kuhn": "mage_jax.games.kuhn:Kuhn",
@@ -67,29 +63,10 @@ def load_opponent(game: Game, name: str) -> Opponent:
 
 def _import_class(path: str, base: type) -> Any:
     source, _, attribute = path.rpartition(":")
-    try:
-        module = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
-    except (ImportError, OSError, SyntaxError) as error:
-        raise UserError(f"Cannot import '{path}': {error}.") from error
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"Cannot import '{path}'. {origin(error)}") from error
-    found = getattr(module, attribute, None)
+    found = import_object(path)
     if not (inspect.isclass(found) and issubclass(found, base)):
         raise UserError(f"'{source}' has no subclass of mage_jax.{base.__name__} '{attribute}'.")
     if inspect.isabstract(found):
         missing = ", ".join(sorted(vars(found)["__abstractmethods__"]))
         raise UserError(f"'{path}' must define: {missing}.")
     return found
-
-
-@functools.cache
-def _import_file(file: str) -> Any:
-    path = paths.local(file).resolve()
-    spec = importlib.util.spec_from_file_location(f"_mage_jax_user_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module  # Dataclasses look their module up while it runs.
-    spec.loader.exec_module(module)
-    return module

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from mage_jax.errors import UserError
 
@@ -129,6 +129,16 @@ class Game(abc.ABC):
     def opponent(self, name: str) -> Opponent:
         """The scripted opponent called `name`, or `UserError`. Every game also has `random`."""
         raise UserError(f"Unknown opponent '{name}'. This game has only 'random'.")
+
+    def notes(self, view: View) -> Mapping[str, str]:
+        """Notes that a scripted warm start may write after an episode, by the name of their sort.
+
+        They teach the form of a note, so they should describe the episode and give no advice.
+
+        Args:
+          view: The last view of the seat that writes.
+        """
+        return {"last_event": view.events[-1] if view.events else view.situation}
 
     def yardsticks(
         self, pool: Sequence[tuple[Opponent, float]], episodes: int, redeal: bool

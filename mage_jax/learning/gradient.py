@@ -1,6 +1,6 @@
 """The gradient of a mini-batch, summed over micro-batches and over chunks of logits.
 
-The decoder runs once a micro-batch. Each chunk of targets then goes through the output matrix and
+The decoder runs once a micro-batch. Each chunk of sites then goes through the output matrix and
 straight back, so no logits outlive their chunk and none are computed twice.
 """
 
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from mage_jax.config.sections.learning import LossSettings
 from mage_jax.learning import loss
 from mage_jax.learning.batch import Batch, Targets
+from mage_jax.learning.loss import Objective, ppo
 from mage_jax.models import attention, logits, sharding, weights
 from mage_jax.models.decoder import Decoder, Variables
 
@@ -29,6 +30,7 @@ class LearnerSpec:
     temperature: float
     attention: str
     chunk: int
+    objective: Objective = ppo
 
     @property
     def collection(self) -> str:
@@ -50,6 +52,11 @@ class Constants:
 
     starting: Any  # The starting `params`: the base of an adapter and the KL reference; or None.
     writable: jax.Array  # [V] The tokens that free text may use.
+    starting_adapter: Any = None  # After a warm start under LoRA, part of the KL reference.
+
+    def reference(self) -> Variables:
+        adapter = {} if self.starting_adapter is None else {"adapter": self.starting_adapter}
+        return {"params": self.starting} | adapter
 
 
 @flax.struct.dataclass
@@ -61,6 +68,21 @@ class _Output:
 
     def at(self, nodes: jax.Array) -> "_Output":
         return _Output(jnp.take_along_axis(self.hidden, nodes[..., None], axis=1), self.head)
+
+
+@flax.struct.dataclass
+class _Chunk:
+    """Some of each row's sites, whose logits exist together."""
+
+    node: jax.Array  # [B, chunk]
+    token: jax.Array  # [B, chunk]
+    allowed: jax.Array | None  # [B, chunk, C]
+    targets: Targets  # [B, N] All of them.
+    inside: jax.Array  # [B, N] Whether a target is at one of these sites.
+
+    def for_targets(self, values: jax.Array) -> jax.Array:
+        """Values [B, chunk] of the sites, as values [B, N] of the targets that are `inside`."""
+        return jnp.take_along_axis(values, self.targets.site % values.shape[1], axis=1)
 
 
 def gradient(
@@ -101,16 +123,11 @@ def rescore(spec: LearnerSpec, trained: Any, constants: Constants, batch: Batch)
         rows = _microbatch(batch, index)
         output = _forward(spec, spec.variables(trained, constants.starting), rows)
 
-        def score_all(targets: Targets, score: jax.Array) -> jax.Array:
-            def score_chunk(number: jax.Array, score: jax.Array) -> jax.Array:
-                chunk = _chunk(targets, number, spec.chunk)
-                new, _ = _score(spec, output.at(chunk.node), chunk, constants.writable)
-                start = (index, 0, number * spec.chunk)
-                return jax.lax.dynamic_update_slice(score, new[None], start)
-
-            return jax.lax.fori_loop(0, _used_chunks(targets, spec.chunk), score_chunk, score)
-
-        return list(map(score_all, rows.targets, scores))
+        pairs = zip(rows.targets, scores, strict=True)
+        return [
+            score.at[index].set(_logprobs(spec, output, targets, constants.writable))
+            for targets, score in pairs
+        ]
 
     scores = [targets.old_logprob for targets in batch.targets]
     scores = jax.lax.fori_loop(0, batch.microbatches, score_microbatch, scores)
@@ -132,13 +149,13 @@ def _microbatch_gradient(
 
     reference = None
     if spec.loss.kl_weight:
-        reference = _forward(spec, {"params": constants.starting}, rows)
+        reference = _forward(spec, constants.reference(), rows)
     output, pull_back = jax.vjp(forward, trained)
 
-    def chunk_loss(ours: _Output, chunk: Targets) -> tuple[jax.Array, Sums]:
+    def chunk_loss(ours: _Output, chunk: _Chunk) -> tuple[jax.Array, Sums]:
         theirs = reference.at(chunk.node) if reference else None
         terms = _terms(spec, ours, theirs, chunk, constants.writable, entropy_weight)
-        terms = {name: jnp.where(chunk.weight > 0, term, 0) for name, term in terms.items()}
+        terms = {name: jnp.where(chunk.inside, term, 0) for name, term in terms.items()}
         return terms["loss"].sum(), terms
 
     # Rounding many small sums to bfloat16 would lose them.
@@ -168,23 +185,22 @@ def _terms(
     spec: LearnerSpec,
     ours: _Output,
     reference: _Output | None,
-    chunk: Targets,
+    chunk: _Chunk,
     writable: jax.Array,
     entropy_weight: jax.Array,
 ) -> Sums:
     """The loss of each target, surrogate − entropy bonus + β·KL, and what is logged about it."""
-    settings = spec.loss
+    settings, targets = spec.loss, chunk.targets
     logprob, entropy = _score(spec, ours, chunk, writable)
-    surrogate, clipped = loss.clipped_surrogate(
-        logprob - chunk.old_logprob, chunk.advantage, settings.clip, settings.dual_clip
-    )
+    tokens = loss.SampledTokens(logprob, targets.old_logprob, targets.advantage)
+    surrogate, clipped = spec.objective(tokens, settings)
     share = settings.text_entropy_share if chunk.allowed is None else 1
     terms = {
         "loss": surrogate - share * entropy_weight * entropy,
         "entropy": entropy,
         "clip_fraction": clipped.astype(jnp.float32),
-        "approx_kl": loss.k3(chunk.old_logprob, logprob),
-        "logprob_gap_mean": jnp.abs(logprob - chunk.sampler_logprob),
+        "approx_kl": loss.k3(targets.old_logprob, logprob),
+        "logprob_gap_mean": jnp.abs(logprob - targets.sampler_logprob),
     }
     if reference:
         terms["kl"] = loss.k3(logprob, _score(spec, reference, chunk, writable)[0])
@@ -200,24 +216,43 @@ def _forward(spec: LearnerSpec, variables: Variables, rows: Batch) -> _Output:
 
 
 def _score(
-    spec: LearnerSpec, output: _Output, chunk: Targets, writable: jax.Array
+    spec: LearnerSpec, output: _Output, chunk: _Chunk, writable: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Log-probabilities and entropies, under the restriction and temperature of the sampler."""
+    """Each target's log-probability and entropy, at the sampler's restriction and temperature."""
     hidden = sharding.by_rows(output.hidden, spec.decoder.mesh)
     if chunk.allowed is None:
         scores = logits.open_logits(hidden, output.head, writable)
     else:
         scores = logits.choice_logits(hidden, output.head, chunk.allowed)
-    return loss.logprob_and_entropy(scores / spec.temperature, chunk.token)
+    logprob, entropy = loss.logprob_and_entropy(scores / spec.temperature, chunk.token)
+    return chunk.for_targets(logprob), chunk.for_targets(entropy)
+
+
+def _logprobs(
+    spec: LearnerSpec, output: _Output, targets: Targets, writable: jax.Array
+) -> jax.Array:
+    """The log-probability [B, N] of every target, with no gradient."""
+
+    def add_chunk(number: jax.Array, logprobs: jax.Array) -> jax.Array:
+        chunk = _chunk(targets, number, spec.chunk)
+        new, _ = _score(spec, output.at(chunk.node), chunk, writable)
+        return jnp.where(chunk.inside, new, logprobs)
+
+    return jax.lax.fori_loop(0, _used_chunks(targets, spec.chunk), add_chunk, targets.old_logprob)
 
 
 def _microbatch(batch: Batch, index: jax.Array) -> Batch:
     return jax.tree.map(lambda array: array[index] if array.ndim else array, batch)
 
 
-def _chunk(targets: Targets, number: jax.Array, size: int) -> Targets:
-    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, number * size, size, 1), targets)
+def _chunk(targets: Targets, number: jax.Array, size: int) -> _Chunk:
+    node, token, allowed = jax.tree.map(
+        lambda sites: jax.lax.dynamic_slice_in_dim(sites, number * size, size, 1),
+        (targets.node, targets.token, targets.allowed),
+    )
+    inside = (targets.site // size == number) & (targets.weight > 0)
+    return _Chunk(node, token, allowed, targets, inside)
 
 
 def _used_chunks(targets: Targets, size: int) -> jax.Array:
-    return -(-(targets.weight > 0).sum(axis=1).max() // size)
+    return jnp.where(targets.weight > 0, targets.site // size + 1, 0).max()

@@ -66,7 +66,7 @@ def _summarise(results: Sequence[dict], counts: Sequence[packing.Counts]) -> dic
         for field in dataclasses.fields(packing.Counts)
     }
     if not results:  # Every token of the step was forced.
-        return dict.fromkeys(("loss", *_GAPS), 0.0) | totals
+        return dict.fromkeys(("loss", "grad_norm", *_GAPS), 0.0) | totals
     tokens = [result["tokens"] for result in results]
     means = {
         name: float(np.average([result[name] for result in results], weights=tokens))

@@ -1,10 +1,44 @@
 """The loss of each sampled token. Whoever calls these takes the mean."""
 
+from collections.abc import Callable
+
 import chex
+import flax.struct
 import jax
 import jax.numpy as jnp
 
+from mage_jax.config.sections.learning import LossSettings
+
 _LARGEST_LOG_RATIO = 20.0  # exp overflows at 88, and a masked infinity still gives a NaN gradient.
+
+
+@flax.struct.dataclass
+class SampledTokens:
+    """What a loss knows about some sampled tokens. Every array has the same shape.
+
+    Attributes:
+      logprob: log π of each token under the weights being trained. The gradient flows through it.
+      old_logprob: The same, under the weights that drew it.
+      advantage: That of its turn.
+    """
+
+    logprob: jax.Array
+    old_logprob: jax.Array
+    advantage: jax.Array
+
+
+# Gives each token's loss, and whether it was clipped.
+Objective = Callable[[SampledTokens, LossSettings], tuple[jax.Array, jax.Array]]
+
+
+def ppo(tokens: SampledTokens, settings: LossSettings) -> tuple[jax.Array, jax.Array]:
+    log_ratio = tokens.logprob - tokens.old_logprob
+    return clipped_surrogate(log_ratio, tokens.advantage, settings.clip, settings.dual_clip)
+
+
+def likelihood(tokens: SampledTokens, settings: LossSettings) -> tuple[jax.Array, jax.Array]:
+    """−log π, the supervised loss of the warm start."""
+    return -tokens.logprob, jnp.zeros(tokens.logprob.shape, bool)
 
 
 def clipped_surrogate(

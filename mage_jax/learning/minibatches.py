@@ -11,22 +11,29 @@ from mage_jax.learning.packing import Example, fill_rows, make_example
 from mage_jax.rollout.records import MetaEpisode
 
 
-def minibatches(
-    played: Sequence[MetaEpisode],
-    credits: Sequence[Credit],
-    learner: LearnerSettings,
-    row_tokens: int,
-    seed: int,
-) -> list[list[Example]]:
-    """Every turn that has something to learn from, once. Groups are shuffled but not mixed."""
+def make_examples(
+    played: Sequence[MetaEpisode], credits: Sequence[Credit], reflections: bool, seed: int
+) -> list[Example]:
+    """Every turn that has something to learn from, once. Groups are shuffled but not mixed.
+
+    Args:
+      reflections: Whether those are trained on, as well as the actions.
+    """
     pairs = list(zip(played, credits, strict=True))
     pairs.sort(key=lambda pair: seeds.derive(seed, pair[0].matchup.group))
-    examples = [
+    return [
         example
         for meta, credit in pairs
         for turn, advantage in zip(meta.turns, credit.advantages.tolist(), strict=True)
-        if (example := make_example(turn, advantage))
+        if (reflections or turn.kind == "play")
+        and (example := make_example(turn.request.prompt, turn.response, advantage))
     ]
+
+
+def minibatches(
+    examples: list[Example], learner: LearnerSettings, row_tokens: int, seed: int
+) -> list[list[Example]]:
+    """`examples` in parts of the size that `learner` sets, one for each optimiser step."""
     if learner.minibatch_rows:
         return _by_rows(examples, learner.minibatch_rows, row_tokens, seed)
     return _by_turns(examples, learner.minibatch_turns or max(len(examples), 1))

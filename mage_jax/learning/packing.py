@@ -1,31 +1,28 @@
 """Packs turns into rows of prefix trees."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mage_jax.forest import Forest, bucket
+from mage_jax.forest import Forest, bucket, coarse_bucket
 from mage_jax.learning.batch import Batch, Targets
-from mage_jax.rollout.records import Turn
-from mage_jax.tokens.requests import Tokens, allowed_tokens
+from mage_jax.tokens.requests import Response, Tokens
 
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """A turn that has something to learn from.
+    """A response that has something to learn from.
 
     Attributes:
-      sampled: The places in the response where the model had a choice.
-      context: The prompt and the response up to the last of those, which is all that is computed.
+      context: The prompt and the response up to its last drawn token: all that is computed.
     """
 
-    turn: Turn
+    prompt: Tokens
+    response: Response
     advantage: float
-    sampled: Sequence[int]
     context: Tokens
 
 
@@ -44,7 +41,7 @@ class RowShape:
 
     def target_bucket(self, targets: int) -> int:
         """The padded number of a row's targets. Unused chunks cost nothing, so it is coarse."""
-        return _coarse_bucket(targets, -(-self.tokens // self.chunk) * self.chunk)
+        return coarse_bucket(targets, -(-self.tokens // self.chunk) * self.chunk)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +52,7 @@ class Counts:
       separate: What its turns would hold as sequences of their own.
       packed: The nodes that remain after sharing.
       padded: Those and the padding, which is what the decoder computes.
-      open: Targets that need logits over the whole vocabulary.
+      open: Sites that need logits over the whole vocabulary.
     """
 
     separate: int
@@ -65,46 +62,57 @@ class Counts:
 
 
 def microbatch_bucket(microbatches: int) -> int:
-    return _coarse_bucket(microbatches, 8)
+    return coarse_bucket(microbatches, 8)
 
 
-def _coarse_bucket(size: int, least: int) -> int:
-    return least if size <= least else _coarse_bucket(size, 8 * least)
-
-
-def make_example(turn: Turn, advantage: float) -> Example | None:
-    """The example for `turn`, or None if every token of its response was forced."""
-    choices, tokens = turn.request.choices, turn.response.tokens
-    sampled: Sequence[int] = range(len(tokens))
-    if choices:
-        sampled = [at for at in sampled if len(allowed_tokens(choices, tokens[:at])) > 1]
-    if not sampled:
+def make_example(prompt: Tokens, response: Response, advantage: float) -> Example | None:
+    """The example for `response`, or None if every token of it was forced."""
+    if not response.drawn:
         return None
-    return Example(turn, advantage, sampled, turn.request.prompt + tokens[: sampled[-1]])
+    last = response.drawn[-1]
+    context = prompt + response.tokens[: last.start + len(last.tokens) - 1]
+    return Example(prompt, response, advantage, context)
 
 
 @dataclasses.dataclass
 class PackedRow:
-    """A forest of prefixes, and the sampled tokens that its nodes predict."""
+    """A forest of prefixes, and the examples in it.
+
+    Attributes:
+      nodes: For each example, the node that predicts each place of its response.
+    """
 
     forest: Forest = dataclasses.field(default_factory=Forest)
     examples: list[Example] = dataclasses.field(default_factory=list)
-    # (node, token, advantage, log-probability), and for a choice the allowed tokens as well.
-    open_targets: list[tuple] = dataclasses.field(default_factory=list)
-    choice_targets: list[tuple] = dataclasses.field(default_factory=list)
+    nodes: list[Sequence[int]] = dataclasses.field(default_factory=list)
 
     def add(self, example: Example) -> None:
-        request, response = example.turn.request, example.turn.response
         self.examples.append(example)
-        path = self.forest.add(example.context)
-        for at in example.sampled:
-            node, token = path[len(request.prompt) + at - 1], response.tokens[at]
-            scores = (example.advantage, response.logprobs[at])
-            if request.choices:
-                allowed = allowed_tokens(request.choices, response.tokens[:at])
-                self.choice_targets.append((node, allowed.index(token), *scores, allowed))
-            else:
-                self.open_targets.append((node, token, *scores))
+        self.nodes.append(self.forest.add(example.context)[len(example.prompt) - 1 :])
+
+
+@dataclasses.dataclass
+class _RowTargets:
+    """One row's targets of one kind, and the number of each site: (node, token, allowed)."""
+
+    sites: dict[tuple[int, int, Tokens], int] = dataclasses.field(default_factory=dict)
+    # (site, turn, the turn's tokens, advantage, log-probability)
+    targets: list[tuple] = dataclasses.field(default_factory=list)
+
+
+def _targets_of(row: PackedRow) -> tuple[_RowTargets, _RowTargets]:
+    """Those drawn from the whole vocabulary, and those chosen among a few tokens."""
+    free, chosen = _RowTargets(), _RowTargets()
+    for turn, (example, nodes) in enumerate(zip(row.examples, row.nodes, strict=True)):
+        count = sum(len(drawn.tokens) for drawn in example.response.drawn)
+        for drawn in example.response.drawn:
+            kind = chosen if drawn.allowed else free
+            for at, (token, logprob) in enumerate(zip(drawn.tokens, drawn.logprobs, strict=True)):
+                index = drawn.allowed.index(token) if drawn.allowed else token
+                key = (nodes[drawn.start + at], index, drawn.allowed)
+                site = kind.sites.setdefault(key, len(kind.sites))
+                kind.targets.append((site, turn, count, example.advantage, logprob))
+    return free, chosen
 
 
 def fill_rows(examples: Sequence[Example], tokens: int) -> list[PackedRow]:
@@ -131,13 +139,14 @@ def pack(examples: Sequence[Example], shape: RowShape) -> tuple[Batch, Counts]:
         forest = row.forest
         nodes[:, index, : len(forest)] = forest.items, forest.depths, forest.ends()
     tokens, positions, ends = nodes.reshape(3, *leading, shape.tokens)
-    kinds = ([row.open_targets for row in rows], [row.choice_targets for row in rows])
-    targets = tuple(_stack_targets(kind, leading, shape) for kind in kinds if any(kind))
+    free, chosen = zip(*map(_targets_of, rows), strict=True)
+    kinds = (kind for kind in (free, chosen) if any(row.targets for row in kind))
+    targets = tuple(_stack_targets(kind, leading, shape) for kind in kinds)
     counts = Counts(
         separate=sum(len(example.context) for example in examples),
         packed=sum(len(row.forest) for row in rows),
         padded=microbatches * shape.rows * shape.tokens,
-        open=sum(map(len, kinds[0])),
+        open=sum(len(row.sites) for row in free),
     )
     return Batch(tokens, positions, ends, targets, np.array(microbatches, np.int32)), counts  # type: ignore[arg-type]
 
@@ -152,31 +161,34 @@ def _tightest(examples: Sequence[Example], shape: RowShape) -> tuple[RowShape, l
 
 
 def _stack_targets(
-    rows: Sequence[list[tuple]], leading: tuple[int, int], shape: RowShape
+    rows: Sequence[_RowTargets], leading: tuple[int, int], shape: RowShape
 ) -> Targets:
-    size = (*leading, shape.target_bucket(max(map(len, rows))))
-    columns = list(zip(*itertools.chain.from_iterable(rows), strict=True))
-    places = np.concatenate(
-        [index * size[2] + np.arange(len(row)) for index, row in enumerate(rows)]
-    )
+    size = (*leading, shape.target_bucket(max(len(row.targets) for row in rows)))
 
-    def spread(values: Any, dtype: type, fill: int = 0) -> Any:
+    def spread(values: Any, counts: Sequence[int], dtype: type, fill: int = 0) -> Any:
+        """`values` in an array of `size`, where each row takes its count of them."""
+        places = np.concatenate([row * size[2] + np.arange(n) for row, n in enumerate(counts)])
         values = np.asarray(values, dtype)
         array = np.full((math.prod(size), *values.shape[1:]), fill, dtype)
         array[places] = values
         return array.reshape(*size, *values.shape[1:])
 
-    allowed = None
-    if len(columns) > 4:
-        width = bucket(max(map(len, columns[4])), 2)
-        allowed = spread([each + (-1,) * (width - len(each)) for each in columns[4]], np.int32, -1)
-    logprob = spread(columns[3], np.float32)
+    sites, targets = [len(row.sites) for row in rows], [len(row.targets) for row in rows]
+    node, token, allowed = zip(*(site for row in rows for site in row.sites), strict=True)
+    columns = zip(*(target for row in rows for target in row.targets), strict=True)
+    site, turn, turn_tokens, advantage, logprob = columns
+    width = bucket(max(map(len, allowed)), 2)
+    options = [each + (-1,) * (width - len(each)) for each in allowed if each]
+    logprobs = spread(logprob, targets, np.float32)
     return Targets(
-        node=spread(columns[0], np.int32),
-        token=spread(columns[1], np.int32),
-        weight=spread(np.ones(len(places)), np.float32),
-        advantage=spread(columns[2], np.float32),
-        sampler_logprob=logprob,
-        old_logprob=logprob,
-        allowed=allowed,
+        node=spread(node, sites, np.int32),
+        token=spread(token, sites, np.int32),
+        allowed=spread(options, sites, np.int32, -1) if options else None,
+        site=spread(site, targets, np.int32),
+        weight=spread(np.ones(len(site)), targets, np.float32),
+        turn=spread(turn, targets, np.int32),
+        turn_tokens=spread(turn_tokens, targets, np.int32, 1),
+        advantage=spread(advantage, targets, np.float32),
+        sampler_logprob=logprobs,
+        old_logprob=logprobs,
     )

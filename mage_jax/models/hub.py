@@ -17,7 +17,6 @@ from mage_jax import paths
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import Architecture, from_config
 from mage_jax.models.families.records import check_supported
-from mage_jax.tokens.chat import ChatFormat
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 CONFIG_FILES = ("config.json", ADAPTER_CONFIG)
@@ -28,7 +27,6 @@ TEXT_FILES = (
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", ADAPTER_WEIGHTS)
 RETRY_SECONDS = (1, 2, 4, 8, 16)  # The waits between tries, while the hub says that it is busy.
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
-_MESSAGE = "MAGEJAXMESSAGE"
 
 
 class ModelFiles:
@@ -182,33 +180,3 @@ def read_config(folder: Path) -> dict[str, Any]:
         key: whole[key] for key in ("tie_word_embeddings", "quantization_config") if key in whole
     }
     return config.get_text_config().to_dict() | outer
-
-
-def read_chat(folder: Path, thinking: bool) -> ChatFormat:
-    """The model's tokenizer, and its chat template rendered around a single user message."""
-    import transformers  # Slow to import, and the tiny model has no use for it.
-
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
-    if not tokenizer.chat_template:
-        raise UserError(f"The model in {folder} has no chat template. Use an instruct model.")
-    rendered = tokenizer.apply_chat_template(
-        [{"role": "user", "content": _MESSAGE}],
-        tokenize=False,
-        add_generation_prompt=True,
-        enable_thinking=thinking,
-    )
-    opening, found, closing = str(rendered).partition(_MESSAGE)
-    if not found:
-        raise UserError(f"The chat template in {folder} leaves the user's message out.")
-
-    stops = [tokenizer.eos_token_id]
-    if (generation := folder / "generation_config.json").exists():
-        listed = read_json(generation).get("eos_token_id")
-        stops += listed if isinstance(listed, list) else [listed]
-    stop_tokens = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
-    if not stop_tokens:
-        raise UserError(f"The model in {folder} names no end-of-sequence token.")
-    return ChatFormat(tokenizer.backend_tokenizer.to_str(), opening, closing, stop_tokens)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from mage_jax.config.sections.model import ModelSettings
 from mage_jax.models import hub, tiny
 from mage_jax.models.architecture import KNOWN, Architecture
+from mage_jax.models.chat_template import read_chat
 from mage_jax.tokens.chat import ChatFormat, Codec
 
 _TINY_VOCABULARY = 1024  # No tokenizer made for a game is much larger.
@@ -31,7 +32,7 @@ def starts_at_random(model: ModelSettings) -> bool:
 def pretrained_spec(files: hub.ModelFiles, thinking: bool) -> ModelSpec:
     """The spec of a Hugging Face model, with its chat template in or out of thinking mode."""
     folder = files.text_folder
-    return ModelSpec(hub.read_architecture(folder), hub.read_chat(folder, thinking), files.revision)
+    return ModelSpec(hub.read_architecture(folder), read_chat(folder, thinking), files.revision)
 
 
 def random_spec(model: ModelSettings, lines: Iterable[str], words: Iterable[str]) -> ModelSpec:

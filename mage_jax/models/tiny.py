@@ -55,4 +55,5 @@ def tiny_chat(lines: Iterable[str], words: Iterable[str]) -> ChatFormat:
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.add_special_tokens([_STOP, _REPLY])
-    return ChatFormat(tokenizer.to_str(), "", _REPLY, (tokenizer.get_vocab()[_STOP],))
+    stop_tokens = (tokenizer.get_vocab()[_STOP],)
+    return ChatFormat(tokenizer.to_str(), "", _REPLY, stop_tokens, ("", _STOP), (_REPLY, _STOP))

@@ -1,9 +1,12 @@
 """Decides who plays whom, in which seat and on which deals, in a training step."""
 
+import dataclasses
+
 from mage_jax import seeds
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.config.settings import Settings
-from mage_jax.population.pool import Pool, draw_opponents
+from mage_jax.population.pool import Pool, draw_opponents, normalised, parse_pool
+from mage_jax.rollout.contestants import Demonstrator, Model, Script
 from mage_jax.rollout.records import Matchup
 
 
@@ -12,6 +15,24 @@ def episode_starts(seed: int, episodes: int, rollout: RolloutSettings) -> tuple[
     if not rollout.redeal:
         return (seeds.derive(seed, 0),) * episodes
     return tuple(seeds.derive(seed, episode) for episode in range(episodes))
+
+
+def demonstration_matchups(settings: Settings, seats: int, step: int) -> list[Matchup]:
+    """The meta-episodes of a step of a scripted warm start, against the pool's scripts."""
+    pool = parse_pool(settings.population.opponents)
+    scripts = {each: weight for each, weight in pool.items() if not isinstance(each, Model)}
+    ungrouped = dataclasses.replace(
+        settings,
+        seed=seeds.derive(settings.seed, "warm start"),
+        rollout=dataclasses.replace(
+            settings.rollout, groups=settings.warm_start.batch, group_size=1
+        ),
+    )
+    matchups = training_matchups(
+        ungrouped, normalised(scripts or {Script("random"): 1}), seats, step
+    )
+    agent = Demonstrator(settings.warm_start.notes)
+    return [dataclasses.replace(matchup, agent=agent) for matchup in matchups]
 
 
 def training_matchups(settings: Settings, pool: Pool, seats: int, step: int) -> list[Matchup]:

@@ -32,6 +32,14 @@ class Script(Contestant):
 
 
 @dataclasses.dataclass(frozen=True)
+class Demonstrator(Contestant):
+    """Takes the agent's place in a scripted warm start, and writes these `sorts` of note."""
+
+    sorts: tuple[str, ...] = ()
+    name = "demonstrator"
+
+
+@dataclasses.dataclass(frozen=True)
 class Person(Contestant):
     """Someone at the terminal."""
 

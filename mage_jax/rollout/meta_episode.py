@@ -5,13 +5,15 @@ import dataclasses
 import functools
 
 from mage_jax import seeds
+from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.games.loading import load_opponent
 from mage_jax.games.protocol import Episode, Game, Outcome, View
-from mage_jax.rollout.contestants import Contestant, Model, Script
-from mage_jax.rollout.players import ModelPlayer, Playing, ScriptedPlayer
+from mage_jax.rollout.contestants import Contestant, Demonstrator, Model, Script
+from mage_jax.rollout.players import DemonstratingPlayer, ModelPlayer, Playing, ScriptedPlayer
 from mage_jax.rollout.prompts import Prompter
 from mage_jax.rollout.records import Matchup, Memory, MetaEpisode
+from mage_jax.rollout.replies import reply_format
 from mage_jax.tokens.chat import Codec
 
 Player = ModelPlayer | ScriptedPlayer
@@ -23,11 +25,13 @@ class MetaEpisodeRunner:
     A subclass can seat other kinds of player with `fill_seat`, or watch with `play_episode`.
     """
 
-    def __init__(self, game: Game, rollout: RolloutSettings, codec: Codec) -> None:
+    def __init__(
+        self, game: Game, rollout: RolloutSettings, prompts: PromptSettings, codec: Codec
+    ) -> None:
         self._game = game
         self._rollout = rollout
-        self._codec = codec
-        self._prompter = Prompter(game, rollout)
+        self._prompter = Prompter(game, rollout, prompts)
+        self._replies = reply_format(rollout, codec)
         self._script = functools.cache(functools.partial(load_opponent, game))
 
     def play(self, matchup: Matchup) -> Playing[MetaEpisode]:
@@ -60,9 +64,18 @@ class MetaEpisodeRunner:
         """The player for `contestant`, who draws from `seed` and starts with `memory`."""
         if isinstance(contestant, Script):
             return ScriptedPlayer(self._script(contestant.name), seed, len(matchup.memory))
-        return ModelPlayer(
-            contestant.name, seed, self._rollout, self._prompter, self._codec, memory
-        )
+        if isinstance(contestant, Demonstrator):  # It spells whole replies, and needs no guidance.
+            unguided = dataclasses.replace(self._rollout, guided=False)
+            replies = reply_format(unguided, self._replies.codec)
+            return DemonstratingPlayer(
+                contestant.name,
+                seed,
+                self._prompter,
+                replies,
+                game=self._game,
+                sorts=contestant.sorts,
+            )
+        return ModelPlayer(contestant.name, seed, self._prompter, self._replies, memory)
 
     def play_episode(
         self, episode: Episode, players: dict[int, Player], seat: int

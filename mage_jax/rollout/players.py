@@ -1,18 +1,18 @@
-"""The two ways to fill a seat: a model with its memory, or a script."""
+"""The ways to fill a seat: a model with its memory, a script, or a stand-in for the model."""
 
 import dataclasses
 import random
-from collections.abc import Generator
-from typing import Literal, TypeVar
+from collections.abc import Generator, Sequence
+from typing import TypeVar
 
 from mage_jax import seeds
-from mage_jax.config.sections.rollout import RolloutSettings
-from mage_jax.games.protocol import Episode, IllegalAction, Opponent, View
+from mage_jax.errors import unknown
+from mage_jax.games.protocol import Episode, Game, IllegalAction, Opponent, View
 from mage_jax.rollout import parsing
-from mage_jax.rollout.prompts import Prompter, PromptText, encode_choices, encode_prompt
-from mage_jax.rollout.records import Memory, Recollection, Turn
-from mage_jax.tokens.chat import Codec
-from mage_jax.tokens.requests import Request, Response, Tokens
+from mage_jax.rollout.prompts import Prompt, Prompter, encode_prompt
+from mage_jax.rollout.records import Memory, Recollection, Turn, TurnKind
+from mage_jax.rollout.replies import ReplyFormat, Segments
+from mage_jax.tokens.requests import Request, Response, given_response
 
 T = TypeVar("T")
 Playing = Generator[Request, Response, T]  # Pauses whenever it needs the sampler.
@@ -57,9 +57,8 @@ class ModelPlayer:
 
     policy: str
     seed: int
-    rollout: RolloutSettings
     prompter: Prompter
-    codec: Codec
+    replies: ReplyFormat
     memory: Memory = ()
     turns: list[Turn] = dataclasses.field(default_factory=list)
     _paid: float = 0.0
@@ -67,18 +66,12 @@ class ModelPlayer:
 
     def act(self, episode: Episode, seat: int) -> Playing[None]:
         """Takes one turn, which changes nothing if the response holds no legal action."""
-        view, limit = episode.view(seat), self.rollout.response_tokens
-        wording = self.prompter.play(self.memory, view, after_invalid=self._failed)
-        if self.rollout.constrained:
-            choices = encode_choices(view.actions, self.codec, limit)
-            turn = yield from self._ask("play", view.anchor, wording, limit, choices)
-            episode.play(view.actions[choices.index(turn.response.tokens)])
-        else:
-            turn = yield from self._ask("play", view.anchor, wording, limit)
-            action = self._read(turn.response, "action")
-            self._failed = action is None or not _try(episode, action, view)
-            turn = self._penalise(turn, invalid=self._failed)
-        self.turns.append(turn)
+        view = episode.view(seat)
+        prompt = self.prompter.play(self.memory, view, after_invalid=self._failed)
+        turn = yield from self._ask("play", view, prompt, self.replies.ask_action(view.actions))
+        action = self.replies.read_action(turn.response, view.actions)
+        self._failed = action is None or not self._try(episode, action, view)
+        self.turns.append(self._penalise(turn, invalid=self._failed))
 
     def pay(self, reward: float) -> None:
         """Credits the latest turn with all of the episode's `reward` that is not yet paid."""
@@ -90,52 +83,70 @@ class ModelPlayer:
 
     def remember(self, view: View) -> Playing[None]:
         """Adds a finished episode to memory, with a reflection if the memory mode has them."""
-        note = (yield from self._reflect(view)) if self.rollout.reflects else None
+        note = (yield from self._reflect(view)) if self.replies.rollout.reflects else None
         self.memory = (*self.memory, Recollection(view.events, note))
         self._paid, self._failed = 0.0, False
 
+    def respond(self, request: Request, kind: TurnKind, view: View) -> Playing[Response]:
+        """Has the sampler answer `request`."""
+        return (yield request)
+
     def _reflect(self, view: View) -> Playing[str]:
-        wording = self.prompter.reflect(self.memory, view)
-        note: str | None
-        if self.rollout.constrained:
-            turn = yield from self._ask("reflect", "reflect", wording, self.rollout.note_tokens)
-            note = self.codec.decode(turn.response.tokens)
-        else:
-            turn = yield from self._ask("reflect", "reflect", wording, self.rollout.response_tokens)
-            note = self._read(turn.response, "remark")
-            turn = self._penalise(turn, invalid=note is None)
-        self.turns.append(turn)
-        return (note or "")[: self.rollout.note_characters]
+        prompt = self.prompter.reflect(self.memory, view)
+        turn = yield from self._ask("reflect", view, prompt, self.replies.ask_note())
+        note = self.replies.read_note(turn.response)
+        self.turns.append(self._penalise(turn, invalid=note is None))
+        return (note or "")[: self.replies.rollout.note_characters]
 
-    def _ask(
-        self,
-        kind: Literal["play", "reflect"],
-        anchor: str,
-        wording: PromptText,
-        limit: int,
-        choices: tuple[Tokens, ...] = (),
-    ) -> Playing[Turn]:
+    def _ask(self, kind: TurnKind, view: View, prompt: Prompt, segments: Segments) -> Playing[Turn]:
         number = len(self.memory) + (1 if kind == "play" else 2)
-        prompt, dropped = encode_prompt(wording, self.codec, self.rollout.prompt_tokens)
+        limit = self.replies.rollout.prompt_tokens
+        tokens, dropped = encode_prompt(prompt, self.replies.codec, limit)
         seed = seeds.derive(self.seed, number, len(self.turns))
-        request = Request(prompt, self.policy, seed, limit, choices)
-        return Turn(number, kind, anchor, request, (yield request), dropped=dropped)
+        request = Request(tokens, self.policy, seed, segments)
+        response = yield from self.respond(request, kind, view)
+        anchor = view.anchor if kind == "play" else kind
+        return Turn(number, kind, anchor, request, response, dropped=dropped)
 
-    def _read(self, response: Response, tag: str) -> str | None:
-        opening = "<think>" if self.codec.opens_reasoning else ""
-        return parsing.read_tag(opening + self.codec.decode(response.tokens), tag)
+    def _try(self, episode: Episode, action: str, view: View) -> bool:
+        try:
+            episode.play(parsing.spell_as_listed(action, view.actions))
+        except IllegalAction:
+            if self.replies.rollout.constrained:  # The game has refused an action that it listed.
+                raise
+            return False
+        return True
 
     def _penalise(self, turn: Turn, invalid: bool) -> Turn:
-        tokens = turn.response.tokens
-        excess = max(0.0, 2 * len(tokens) / turn.request.limit - 1)
-        penalty = self.rollout.invalid_penalty * invalid + self.rollout.length_penalty * excess
-        cut_off = tokens[-1] not in self.codec.stop_tokens
+        rollout = self.replies.rollout
+        if rollout.constrained:
+            return turn
+        excess = max(0.0, 2 * len(turn.response.tokens) / rollout.response_tokens - 1)
+        penalty = rollout.invalid_penalty * invalid + rollout.length_penalty * excess
+        cut_off = turn.response.cut_off
         return dataclasses.replace(turn, penalty=penalty, invalid=invalid, cut_off=cut_off)
 
 
-def _try(episode: Episode, action: str, view: View) -> bool:
-    try:
-        episode.play(parsing.spell_as_listed(action, view.actions))
-    except IllegalAction:
-        return False
-    return True
+@dataclasses.dataclass(kw_only=True)
+class DemonstratingPlayer(ModelPlayer):
+    """Gets a model's prompts, and answers them with random actions and the game's own notes."""
+
+    game: Game
+    sorts: tuple[str, ...]
+
+    def respond(self, request: Request, kind: TurnKind, view: View) -> Playing[Response]:
+        yield from ()
+        rng = random.Random(request.seed)
+        if kind == "play":
+            return given_response(self.replies.spell_action(rng.choice(view.actions)))
+        note = rng.choice(scripted_notes(self.game, view, self.sorts))
+        return given_response(self.replies.spell_note(note))
+
+
+def scripted_notes(game: Game, view: View, sorts: Sequence[str]) -> list[str]:
+    """The game's notes of these `sorts` about a finished episode; with no sorts, all of them."""
+    notes = game.notes(view)
+    for sort in sorts:
+        if sort not in notes:
+            raise unknown("sort of note", sort, notes)
+    return [notes[sort] for sort in sorts or notes]

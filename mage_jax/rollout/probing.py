@@ -6,24 +6,29 @@ import random
 from collections.abc import Sequence
 
 from mage_jax import seeds
+from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
-from mage_jax.games.protocol import Game
-from mage_jax.rollout.prompts import Prompter, PromptText, encode_choices, encode_prompt
-from mage_jax.rollout.records import Recollection
+from mage_jax.games.protocol import Game, View
+from mage_jax.rollout.prompts import Prompt, Prompter, encode_prompt
+from mage_jax.rollout.records import Recollection, TurnKind
+from mage_jax.rollout.replies import reply_format
 from mage_jax.tokens.chat import Codec
 
 
 @dataclasses.dataclass(frozen=True)
 class ProbedTurn:
-    """A prompt that random play came to, and the actions open there (none for a reflection)."""
+    """A prompt that random play came to, and the view behind it."""
 
-    wording: PromptText
-    actions: tuple[str, ...]
+    kind: TurnKind
+    prompt: Prompt
+    view: View
 
 
-def probe_game(game: Game, rollout: RolloutSettings, episodes: int) -> list[ProbedTurn]:
+def probe_game(
+    game: Game, rollout: RolloutSettings, prompts: PromptSettings, episodes: int
+) -> list[ProbedTurn]:
     """The turns of so many episodes. They depend on the game alone, not on the run's seed."""
-    prompter, probed = Prompter(game, rollout), []
+    prompter, probed = Prompter(game, rollout, prompts), []
     for index in range(episodes):
         rng = random.Random(index)
         memory = (Recollection((), "" if rollout.reflects else None),) * (index % rollout.episodes)
@@ -33,20 +38,23 @@ def probe_game(game: Game, rollout: RolloutSettings, episodes: int) -> list[Prob
                 if (seat := episode.to_move()) is None:
                     break
                 view = episode.view(seat)
-                wording = prompter.play(memory, view, after_invalid=not rollout.constrained)
-                probed.append(ProbedTurn(wording, view.actions))
+                prompt = prompter.play(memory, view, after_invalid=not rollout.constrained)
+                probed.append(ProbedTurn("play", prompt, view))
                 episode.play(rng.choice(view.actions))
-            for seat in range(game.seats):
-                probed.append(ProbedTurn(prompter.reflect(memory, episode.view(seat)), ()))
+            for view in map(episode.view, range(game.seats)):
+                probed.append(ProbedTurn("reflect", prompter.reflect(memory, view), view))
     return probed
 
 
 def check_budgets(probed: Sequence[ProbedTurn], rollout: RolloutSettings, codec: Codec) -> None:
     """Raises `UserError` now if a prompt or an action cannot fit, rather than hours in."""
+    replies = reply_format(rollout, codec)
     for turn in probed:
-        if turn.actions or rollout.reflects:
-            encode_prompt(turn.wording, codec, rollout.prompt_tokens)
-        if turn.actions:
-            tagged = [f"<action>{action}</action>" for action in turn.actions]
-            replies = turn.actions if rollout.constrained else tagged
-            encode_choices(replies, codec, rollout.response_tokens)
+        if turn.kind == "play":
+            encode_prompt(turn.prompt, codec, rollout.prompt_tokens)
+            replies.ask_action(turn.view.actions)
+            for action in turn.view.actions:
+                replies.spell_action(action)
+        elif rollout.reflects:
+            encode_prompt(turn.prompt, codec, rollout.prompt_tokens)
+            replies.ask_note()

@@ -9,111 +9,130 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
-from mage_jax.errors import UserError
+from mage_jax.errors import UserError, origin
 from mage_jax.games.protocol import Game, View
 from mage_jax.rollout.records import Memory
+from mage_jax.rollout.wording import spelt_out
 from mage_jax.tokens.chat import Codec
 from mage_jax.tokens.requests import Tokens
-
-_SAME_OPPONENT = "Your opponent stays the same in every episode."
-_SAME_START = "Every episode has the same start."
-_BARE_ACTION = "Reply with your action alone."
-_TAGGED_ACTION = "Think if you need to, then give your action between <action> and </action>."
-_LAST_WAS_INVALID = "Your last reply held no legal action, and used up a turn."
-_BARE_NOTE = "Write a short note for your next episode."
-_TAGGED_NOTE = (
-    "That episode is over. Work out what it taught you and what to do differently, then write a"
-    " note for your next episode between <remark> and </remark>."
-)
+from mage_jax.user_code import import_function
 
 
 @dataclasses.dataclass(frozen=True)
-class PromptText:
-    """The text of one prompt, split by what may be dropped when it is too long."""
+class Prompt:
+    """The text of one prompt. All but `system` is one user message, in which each block is a line.
+
+    Attributes:
+      system: The system prompt, or empty for the chat template's own.
+      memory: The blocks of each earlier episode, oldest first. They go first if it is too long.
+      events: What has happened in this episode.
+      ending: The situation, and what the model is asked for.
+    """
 
     rules: str
-    memory: tuple[tuple[str, ...], ...]  # The blocks of each earlier episode, oldest first.
+    memory: tuple[tuple[str, ...], ...]
     heading: str
     events: tuple[str, ...]
     ending: tuple[str, ...]
+    system: str = ""
 
     def blocks(self) -> list[str]:
         memory = itertools.chain.from_iterable(self.memory)
-        return [self.rules, *memory, self.heading, *self.events, *self.ending]
+        return [*_some(self.rules), *memory, *_some(self.heading), *self.events, *self.ending]
 
 
 class Prompter:
     """Words the prompts of one game under one protocol."""
 
-    def __init__(self, game: Game, rollout: RolloutSettings) -> None:
-        self._rollout = rollout
-        lines = [game.rules.strip()]
-        if rollout.memory != "none" and game.seats == 2:
-            lines.append(_SAME_OPPONENT)
-        if rollout.memory != "none" and not rollout.redeal:
-            lines.append(_SAME_START)
-        if rollout.constrained:
-            lines.append(_BARE_ACTION)
-        self._rules = "\n".join(lines)
+    def __init__(self, game: Game, rollout: RolloutSettings, prompts: PromptSettings) -> None:
+        self._memory = rollout.memory
+        self._wording = spelt_out(prompts, rollout, game.seats)
+        self._rules = self._wording.rules.format(rules=game.rules.strip())
+        self._system = self._wording.system.format(rules=game.rules.strip())
+        self._builder = None
+        if prompts.builder:
+            self._builder = import_function(prompts.builder, "prompts.builder")
 
-    def play(self, memory: Memory, view: View, after_invalid: bool = False) -> PromptText:
+    def play(self, memory: Memory, view: View, after_invalid: bool = False) -> Prompt:
         """The prompt that asks for an action."""
-        ending = [view.situation] if view.situation else []
-        if after_invalid:
-            ending.append(_LAST_WAS_INVALID)
-        if not self._rollout.constrained:
-            ending.append(_TAGGED_ACTION)
-        return self._word(memory, view, ending)
+        retry = self._wording.retry if after_invalid else ""
+        return self._word("play", memory, view, _some(retry, self._wording.action))
 
-    def reflect(self, memory: Memory, view: View) -> PromptText:
+    def reflect(self, memory: Memory, view: View) -> Prompt:
         """The prompt that asks for a note about the episode that ended in `view`."""
-        ending = [view.situation] if view.situation else []
-        ending.append(_BARE_NOTE if self._rollout.constrained else _TAGGED_NOTE)
-        return self._word(memory, view, ending)
+        return self._word("reflect", memory, view, _some(self._wording.reflection))
 
-    def _word(self, memory: Memory, view: View, ending: Sequence[str]) -> PromptText:
-        earlier = []
-        for number, past in enumerate(memory if self._rollout.memory != "none" else (), start=1):
-            events = past.events if self._rollout.memory != "reflection" else ()
-            note = () if past.note is None else (f"Your note: {past.note}",)
-            earlier.append((f"Episode {number}:", *events, *note))
-        heading = f"Episode {len(earlier) + 1}:"
-        return PromptText(self._rules, tuple(earlier), heading, tuple(view.events), tuple(ending))
+    def _word(self, kind: str, memory: Memory, view: View, asking: Sequence[str]) -> Prompt:
+        wording, earlier = self._wording, []
+        memory = memory if self._memory != "none" else ()
+        for number, past in enumerate(memory, start=1):
+            events = past.events if self._memory != "reflection" else ()
+            note = (
+                "" if past.note is None else wording.memory.format(note=past.note, episode=number)
+            )
+            earlier.append((*_some(wording.heading.format(episode=number)), *events, *_some(note)))
+        number = len(earlier) + 1
+        asked = (each.format(actions=", ".join(view.actions), episode=number) for each in asking)
+        heading, ending = wording.heading.format(episode=number), _some(view.situation, *asked)
+        prompt = Prompt(
+            self._rules, tuple(earlier), heading, tuple(view.events), ending, self._system
+        )
+        return self._build(prompt, kind, view, memory) if self._builder else prompt
+
+    def _build(self, prompt: Prompt, kind: str, view: View, memory: Memory) -> Prompt:
+        """What the user's builder makes of `prompt`, with any lists in it as tuples."""
+        assert self._builder
+        name = f"prompts.builder '{self._wording.builder}'"
+        try:
+            built = self._builder(prompt, kind, view, memory)
+        except Exception as error:
+            raise UserError(f"{name} failed. {origin(error)}") from error
+        if not isinstance(built, Prompt):
+            raise UserError(f"{name} must return a mage_jax.Prompt, not {built!r:.80}.")
+        for part in (
+            built.events,
+            built.ending,
+            *built.memory,
+            (built.rules, built.heading, built.system),
+        ):
+            if not isinstance(part, tuple | list) or not all(isinstance(x, str) for x in part):
+                raise UserError(f"{name} gave {part!r:.80} in place of a tuple of strings.")
+        return dataclasses.replace(
+            built,
+            memory=tuple(map(tuple, built.memory)),
+            events=tuple(built.events),
+            ending=tuple(built.ending),
+        )
+
+
+def _some(*blocks: str) -> tuple[str, ...]:
+    """The blocks that are not empty."""
+    return tuple(filter(None, blocks))
 
 
 @functools.lru_cache(maxsize=1024)  # Equal prompts become one object, which is also sent only once.
-def encode_prompt(wording: PromptText, codec: Codec, limit: int) -> tuple[Tokens, int]:
+def encode_prompt(prompt: Prompt, codec: Codec, limit: int) -> tuple[Tokens, int]:
     """The prompt's tokens, and how many entries were dropped to keep them within `limit`.
 
     The oldest memory goes first. Then go this episode's events, oldest first, except for the
     first, which often states the task, and the latest.
     """
     for dropped in itertools.count():
-        tokens = list(codec.opening)
-        for block in wording.blocks():
+        tokens = list(codec.opening(prompt.system))
+        for block in prompt.blocks():
             tokens += codec.encode(block + "\n")
         tokens += codec.closing
         if len(tokens) <= limit:
             return tuple(tokens), dropped
-        if wording.memory:
-            wording = dataclasses.replace(wording, memory=wording.memory[1:])
-        elif len(wording.events) > 2:
-            wording = dataclasses.replace(wording, events=(wording.events[0], *wording.events[2:]))
+        if prompt.memory:
+            prompt = dataclasses.replace(prompt, memory=prompt.memory[1:])
+        elif len(prompt.events) > 2:
+            prompt = dataclasses.replace(prompt, events=(prompt.events[0], *prompt.events[2:]))
         else:
             break
     raise UserError(
         f"The rules and one observation take {len(tokens)} tokens, but rollout.prompt_tokens is"
         f" {limit}. Raise it."
     )
-
-
-def encode_choices(actions: Sequence[str], codec: Codec, limit: int) -> tuple[Tokens, ...]:
-    """The response that stands for each action. The stop token tells "up" from "up, left"."""
-    choices = tuple((*codec.encode(action), codec.stop_tokens[0]) for action in actions)
-    longest = max(map(len, choices))
-    if longest > limit:
-        raise UserError(
-            f"An action takes {longest} tokens, but rollout.response_tokens is {limit}. Raise it."
-        )
-    return choices

@@ -17,6 +17,7 @@ class Recollection:
 
 
 Memory = tuple[Recollection, ...]
+TurnKind = Literal["play", "reflect"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Turn:
     """
 
     episode: int
-    kind: Literal["play", "reflect"]
+    kind: TurnKind
     anchor: str
     request: Request
     response: Response

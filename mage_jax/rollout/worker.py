@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 
 from mage_jax.config.sections.games import GameSettings
+from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.errors import RunError, UserError
 from mage_jax.games.loading import load_game
@@ -34,6 +35,7 @@ class WorkerSetup:
 
     game: GameSettings
     rollout: RolloutSettings
+    prompts: PromptSettings
     chat: ChatFormat
 
 
@@ -58,7 +60,7 @@ class Worker:
 
     def __init__(self, setup: WorkerSetup) -> None:
         game = load_game(setup.game.name, setup.game.options)
-        self._runner = MetaEpisodeRunner(game, setup.rollout, Codec(setup.chat))
+        self._runner = MetaEpisodeRunner(game, setup.rollout, setup.prompts, Codec(setup.chat))
         self._playing: dict[int, Playing[MetaEpisode]] = {}
 
     def advance(self, delivery: Delivery) -> Reply:

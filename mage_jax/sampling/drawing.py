@@ -22,18 +22,55 @@ class SamplingOptions:
     top_p: float = flax.struct.field(pytree_node=False, default=1.0)
 
 
+@flax.struct.dataclass
+class Draws:
+    """Drawn tokens. Every uniform number from `low` up to `high` would have drawn the same."""
+
+    index: jax.Array
+    logprob: jax.Array  # At temperature 1 if greedy.
+    low: jax.Array
+    high: jax.Array
+
+
 def draw(
-    logits: jax.Array, uniforms: jax.Array, options: SamplingOptions
-) -> tuple[jax.Array, jax.Array]:
-    """For logits [..., V], an index [...] and its log-probability (at temperature 1 if greedy)."""
+    logits: jax.Array,
+    uniforms: jax.Array,
+    options: SamplingOptions,
+    sources: jax.Array | None = None,
+) -> Draws:
+    """One draw for each of `uniforms`.
+
+    Args:
+      logits: [..., V].
+      uniforms: [...], or with `sources` [R].
+      sources: [R] For each draw, its row of `logits` [N, V], so that many draws can share one.
+    """
+
+    def each(values: jax.Array) -> jax.Array:
+        return values if sources is None else values[sources]
+
+    def pick(values: jax.Array, index: jax.Array) -> jax.Array:
+        """For values [..., K, C], row `index` of each draw's own."""
+        if sources is None:
+            return jnp.take_along_axis(values, index[..., None, None], axis=-2)[..., 0, :]
+        return values[sources, index]
+
     greedy = options.temperature == 0
     logits = shape_logits(logits, options)
     logits -= logits.max(axis=-1, keepdims=True)
     weights = jnp.exp(logits)
+    total = each(weights.sum(axis=-1))
     # Greedy decoding draws among the best alone, and takes the first of them.
-    odds = jnp.where(greedy, logits == 0, weights)
-    index = _invert(odds, jnp.where(greedy, 0, uniforms))
-    return index, _take(logits, index) - jnp.log(weights.sum(axis=-1))
+    blocks = _in_blocks(jnp.where(greedy, logits == 0, weights))
+    # Finding the block and then the place in it spares a slow running sum over the vocabulary.
+    sums = each(blocks.sum(axis=-1))
+    block, rest = _search(sums, jnp.where(greedy, 0, uniforms) * sums.sum(axis=-1))
+    place, rest = _search(pick(blocks, block), rest)
+    index = block * blocks.shape[-1] + place
+    logprob = pick(logits[..., None], index)[..., 0] - jnp.log(total)
+    low = uniforms - rest / total
+    bounds = (jnp.where(greedy, 0, low), jnp.where(greedy, 1, low + jnp.exp(logprob)))
+    return Draws(index, logprob, *bounds)
 
 
 def shape_logits(logits: jax.Array, options: SamplingOptions) -> jax.Array:
@@ -48,15 +85,10 @@ def shape_logits(logits: jax.Array, options: SamplingOptions) -> jax.Array:
     return jnp.where(logits >= floor, logits, FORBIDDEN)
 
 
-def _invert(weights: jax.Array, uniforms: jax.Array) -> jax.Array:
-    """Finds the block and then the place in it, as a running sum over a vocabulary is slow."""
+def _in_blocks(weights: jax.Array) -> jax.Array:
     size = min(_BLOCK, weights.shape[-1])
-    padding = [(0, 0)] * uniforms.ndim + [(0, -weights.shape[-1] % size)]
-    blocks = jnp.pad(weights, padding).reshape(*uniforms.shape, -1, size)
-    sums = blocks.sum(axis=-1)
-    block, rest = _search(sums, uniforms * sums.sum(axis=-1))
-    inside = jnp.take_along_axis(blocks, block[..., None, None], axis=-2)[..., 0, :]
-    return block * size + _search(inside, rest)[0]
+    padding = [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % size)]
+    return jnp.pad(weights, padding).reshape(*weights.shape[:-1], -1, size)
 
 
 def _search(weights: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""Who holds which page of the KV cache. Full pages of prompts form a trie, and are shared."""
+"""Who holds which page of the KV cache. Full pages of common text form a trie, and are shared."""
 
 import dataclasses
 
@@ -63,6 +63,22 @@ class PageTable:
                 key = (parent, tokens[index * size : (index + 1) * size])
                 self._page_at[key], self._key_of[page] = page, key
                 self._use(parent := page)
+        return Allocation(pages, shared)
+
+    def share(self, allocation: Allocation, policy: str, computed: Tokens) -> Allocation:
+        """Moves the private pages that `computed` fills into the trie, for others to go on from."""
+        size, pages, shared = self._page_size, allocation.pages, allocation.shared
+        while shared < len(computed) // size:
+            tokens = computed[shared * size : (shared + 1) * size]
+            key = (pages[shared - 1] if shared else policy, tokens)
+            if key in self._page_at:
+                break
+            page = pages[shared]
+            self._page_at[key], self._key_of[page] = page, key
+            self._filled[page] = True
+            self.outputs.pop(page, None)  # That of a prompt which ended in the middle of the page.
+            self._use(page)
+            shared += 1
         return Allocation(pages, shared)
 
     def release(self, allocation: Allocation) -> None:

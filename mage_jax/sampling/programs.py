@@ -17,7 +17,7 @@ from mage_jax.sampling.cache import (
     attend_piecewise,
     cache_layout,
 )
-from mage_jax.sampling.drawing import SamplingOptions, draw, shape_logits
+from mage_jax.sampling.drawing import Draws, SamplingOptions, draw, shape_logits
 from mage_jax.sampling.shapes import SamplerShapes
 from mage_jax.tokens.requests import Tokens
 
@@ -58,11 +58,12 @@ def draw_open(
     writable: jax.Array,
     uniforms: jax.Array,
     options: SamplingOptions,
-) -> tuple[jax.Array, jax.Array]:
-    """A `writable` token for each hidden state, and its log-probability."""
+    sources: jax.Array | None = None,
+) -> Draws:
+    """A `writable` token for each of `uniforms`, at the hidden state that is its source."""
     head = spec.decoder.head(variables)
     scores = logits.open_logits(hidden, head, writable, head_first=spec.shapes.unstacked)
-    return draw(scores, uniforms, options)
+    return draw(scores, uniforms, options, sources)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -73,10 +74,12 @@ def draw_choice(
     allowed: jax.Array,
     uniforms: jax.Array,
     options: SamplingOptions,
+    sources: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """An index into each row of `allowed` [N, C], and the log-probabilities of all its tokens."""
+    """For each draw an index into its row of `allowed` [N, C], and the rows' log-probabilities."""
     scores = logits.choice_logits(hidden, spec.decoder.head(variables), allowed)
-    return draw(scores, uniforms, options)[0], jax.nn.log_softmax(shape_logits(scores, options))
+    index = draw(scores, uniforms, options, sources).index
+    return index, jax.nn.log_softmax(shape_logits(scores, options))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -87,15 +90,14 @@ def decode(
     rows: Decoding,
     writable: jax.Array,
     options: SamplingOptions,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[Draws, jax.Array]:
     """Adds tokens until every row has stopped or used its budget, without leaving the device.
 
-    Returns tokens (−1 once a row is done) and log-probabilities, [round tokens, B, T], and the
-    cache.
+    Returns the draws [round tokens, B, T], whose index is −1 once a row is done, and the cache.
     """
 
     def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        step, latest, active, tokens, logprobs, cache = carry
+        step, latest, active, draws, cache = carry
         queries = dataclasses.replace(
             rows.queries,
             tokens=latest,
@@ -107,16 +109,18 @@ def decode(
         else:
             attend = _over_copies(spec, queries, attention.plain)
         hidden, cache = _forward(spec, variables, cache, queries, attend)
-        latest, logprob = draw_open(spec, variables, hidden, writable, rows.uniforms[step], options)
-        tokens = tokens.at[step].set(jnp.where(active, latest, -1))
-        stopped = jnp.isin(latest, jnp.array(spec.stop_tokens, jnp.int32))
+        new = draw_open(spec, variables, hidden, writable, rows.uniforms[step], options)
+        kept = dataclasses.replace(new, index=jnp.where(active, new.index, -1))
+        draws = jax.tree.map(lambda all_, one: all_.at[step].set(one), draws, kept)
+        stopped = jnp.isin(new.index, jnp.array(spec.stop_tokens, jnp.int32))
         active &= ~stopped & (step + 1 < rows.budget)
-        return step + 1, latest, active, tokens, logprobs.at[step].set(logprob), cache
+        return step + 1, new.index, active, draws, cache
 
-    tokens, logprobs = jnp.full(rows.uniforms.shape, -1), jnp.zeros(rows.uniforms.shape)
-    start = (0, rows.queries.tokens, rows.budget > 0, tokens, logprobs, cache)
-    *_, tokens, logprobs, cache = jax.lax.while_loop(lambda carry: carry[2].any(), advance, start)
-    return tokens, logprobs, cache
+    zeros = jnp.zeros(rows.uniforms.shape)
+    draws = Draws(jnp.full(zeros.shape, -1), zeros, zeros, zeros)
+    start = (0, rows.queries.tokens, rows.budget > 0, draws, cache)
+    *_, draws, cache = jax.lax.while_loop(lambda carry: carry[2].any(), advance, start)
+    return draws, cache
 
 
 def _over_copies(spec: SamplerSpec, rows: Queries, backend: attention.Backend) -> Attend:

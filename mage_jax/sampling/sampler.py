@@ -12,12 +12,14 @@ from mage_jax.sampling.cache import cache_layout
 from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.programs import SamplerSpec
 from mage_jax.sampling.scheduler import Device, Scheduler
+from mage_jax.tokens.chat import Codec
 
 
 class Sampler:
     """Holds the KV cache. `writable` says for each token whether free text may use it."""
 
-    def __init__(self, spec: SamplerSpec, writable: np.ndarray) -> None:
+    def __init__(self, spec: SamplerSpec, writable: np.ndarray, codec: Codec) -> None:
+        self._codec = codec
         layout = cache_layout(spec.decoder, spec.shapes)
         self._device = Device(
             spec,
@@ -30,4 +32,4 @@ class Sampler:
 
         It starts with no cached prefix, and the weights are freed with it.
         """
-        return Scheduler(self._device, policies, options)
+        return Scheduler(self._device, self._codec, policies, options)

@@ -3,22 +3,24 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 
-from mage_jax import seeds
-from mage_jax.forest import bucket
+from mage_jax.errors import RunError
+from mage_jax.forest import bucket, coarse_bucket
 from mage_jax.models import weights
 from mage_jax.models.decoder import Variables
 from mage_jax.sampling import programs
 from mage_jax.sampling.batches import Span, decode_batch, padded, prefill_batches
 from mage_jax.sampling.drawing import SamplingOptions
-from mage_jax.sampling.pages import Allocation, PageTable
-from mage_jax.tokens.requests import Request, Response, Tokens, allowed_tokens
+from mage_jax.sampling.jobs import Job, make_jobs
+from mage_jax.sampling.pages import PageTable
+from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.requests import Choice, Request, Response
 
-_NO_PAGES = Allocation([], 0)
+_LIKELY_BRANCHES = 8  # The members of a group, which mostly part within a few tokens.
 
 
 @dataclasses.dataclass
@@ -27,6 +29,7 @@ class Usage:
 
     Attributes:
       prefilled: Prompt tokens computed, as opposed to found in the cache.
+      decoded: Tokens computed in decoding, where requests that share one count once.
       offered_slots: Decode slots, counted over the steps at which requests were waiting.
       used_slots: Those of them that gave a token.
     """
@@ -46,66 +49,40 @@ class Device:
     cache: jax.Array
 
 
-@dataclasses.dataclass
-class _Job:
-    key: int
-    request: Request
-    tokens: Tokens = ()
-    logprobs: tuple[float, ...] = ()
-    allocation: Allocation = _NO_PAGES
-
-    def extend(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
-        self.tokens += tuple(tokens)
-        self.logprobs += tuple(logprobs)
-        # A token that is the only way on needs no model.
-        while len(forced := allowed_tokens(self.request.choices, self.tokens)) == 1:
-            self.tokens += forced
-            self.logprobs += (0.0,)
-
-    def uniform(self, ahead: int = 0) -> float:
-        return seeds.uniform(self.request.seed, len(self.tokens) + ahead)
-
-
 class Scheduler:
     """Serves requests for any number of policies of one architecture.
 
-    Free text holds a row and its pages until it ends. A choice among actions goes back in the queue
-    after each token, so that all requests that have made the same choices share the next pass.
+    Free text holds a row and its pages until its segment ends. A choice among actions goes back in
+    the queue after each token, and so do the requests that part from a shared job.
     """
 
     def __init__(
-        self, device: Device, policies: Mapping[str, Variables], options: SamplingOptions
+        self,
+        device: Device,
+        codec: Codec,
+        policies: Mapping[str, Variables],
+        options: SamplingOptions,
     ) -> None:
         self.usage = Usage()
         self._device = device
+        self._codec = codec
         self._spec = device.spec
         self._shapes = device.spec.shapes
         self._policies = policies
         self._unstacked: dict[str, Variables] = {}
         self._options = options
         self._table = PageTable(self._shapes.pages, self._shapes.page_size)
-        self._waiting: collections.deque[_Job] = collections.deque()
-        self._decoding: list[_Job] = []
+        self._waiting: collections.deque[Job] = collections.deque()
+        self._decoding: list[Job] = []
         self._finished: dict[int, Response] = {}
 
     def round(self, requests: Mapping[int, Request]) -> dict[int, Response]:
         """Admits what fits, decodes for a while, and returns the responses that have ended."""
-        jobs = [_Job(key, request) for key, request in requests.items()]
-        for job in jobs:
-            job.extend((), ())
-        self._waiting += (job for job in jobs if not self._finish(job))
+        self._waiting += self._unfinished(make_jobs(requests, self._codec, self._spec.stop_tokens))
         while admitted := self._admit():
-            for policy, batch in _by_policy(admitted):
-                self._start(self._policies[policy], batch)
-            going = [job for job in admitted if not self._finish(job)]
-            self._decoding += (job for job in going if not job.request.choices)
-            for job in reversed(going):
-                if job.request.choices:
-                    self._table.release(job.allocation)
-                    self._waiting.appendleft(job)
-        for policy, batch in _by_policy(self._decoding):
-            self._decode(self._for_decoding(policy), batch)
-        self._decoding = [job for job in self._decoding if not self._finish(job)]
+            self._advance(admitted, self._start)
+        decoding, self._decoding = self._decoding, []
+        self._advance(decoding, self._decode)
         finished, self._finished = self._finished, {}
         return finished
 
@@ -116,46 +93,84 @@ class Scheduler:
             responses |= self.round({})
         return [responses[key] for key in range(len(requests))]
 
-    def _admit(self) -> list[_Job]:
-        """Takes jobs in order, each with all the pages that it can come to need."""
+    def _admit(self) -> list[Job]:
+        """Takes jobs in order, each with all the pages that its segment can come to need."""
         admitted, free_rows = [], self._shapes.rows - len(self._decoding)
         while self._waiting:
             job = self._waiting[0]
-            request = job.request
-            spare = 0 if request.choices else request.limit - 1  # The last token is never read.
-            if spare and not free_rows:
+            spare = max(job.room - 1, 0)  # The last token is never read.
+            if spare and free_rows <= 0:
                 break
-            allocation = self._table.allocate(request.policy, request.prompt + job.tokens, spare)
+            allocation = self._table.allocate(job.policy, job.sequence, spare)
             if allocation is None:
                 break
             job.allocation = allocation
-            free_rows -= bool(spare)
+            if spare:  # Rows are kept for its branches, which can then share its prompt's pages.
+                free_rows -= min(len(job.members), _LIKELY_BRANCHES)
             admitted.append(self._waiting.popleft())
         return admitted
+
+    def _advance(
+        self, jobs: Sequence[Job], compute: Callable[[str, Sequence[Job]], list[list[Job]]]
+    ) -> None:
+        """Replaces each job by the branches that `compute` gives it.
+
+        The first takes over the job's row and pages, if it goes on in the same free segment.
+        """
+        queued: list[Job] = []
+        for policy, batch in _by_policy(jobs):
+            for job, (first, *others) in zip(batch, compute(policy, batch), strict=True):
+                decodes_on = job.room and first.draft.response.ends == job.draft.response.ends
+                waiting = self._unfinished(others if decodes_on else [first, *others])
+                if waiting:  # They need not compute again what this job has written.
+                    computed = job.sequence + first.draft.response.drawn[-1].tokens[:-1]
+                    job.allocation = self._table.share(job.allocation, policy, computed)
+                if decodes_on:
+                    first.allocation = job.allocation
+                    self._decoding.append(first)
+                else:
+                    self._table.release(job.allocation)
+                queued += waiting
+        self._waiting.extendleft(reversed(queued))
+
+    def _unfinished(self, jobs: Sequence[Job]) -> list[Job]:
+        """Files the responses that are complete, and returns the other jobs."""
+        for job in jobs:
+            if job.draft.segment is None:
+                self._finished |= {key: job.draft.response for key, _ in job.members}
+        return [job for job in jobs if job.draft.segment is not None]
 
     def _for_decoding(self, policy: str) -> Variables:
         if self._shapes.unstacked and policy not in self._unstacked:
             self._unstacked[policy] = weights.unstack(self._spec.decoder, self._policies[policy])
         return self._unstacked.get(policy, self._policies[policy])
 
-    def _start(self, variables: Variables, jobs: Sequence[_Job]) -> None:
-        """Prefills the jobs and gives each its next token."""
+    def _start(self, policy: str, jobs: Sequence[Job]) -> list[list[Job]]:
+        """Prefills the jobs, and has every member draw its next token."""
+        variables, rows, branches = self._policies[policy], self._shapes.rows, {}
         hidden = self._prefill(variables, jobs)
-        choosing = np.array([bool(job.request.choices) for job in jobs])
-        for kind, draw in ((choosing, self._choose), (~choosing, self._write)):
+        free = np.array([job.room > 0 for job in jobs])
+        for kind, draw in ((~free, self._choose), (free, self._write)):
             indices = np.flatnonzero(kind)
-            for first in range(0, len(indices), self._shapes.rows):
-                batch = indices[first : first + self._shapes.rows]
+            for first in range(0, len(indices), rows):
+                batch = indices[first : first + rows]
                 count = self._shapes.row_bucket(len(batch))
-                uniforms = np.resize([jobs[i].uniform() for i in batch], count).astype(np.float32)
-                draw(variables, [jobs[i] for i in batch], hidden[np.resize(batch, count)], uniforms)
+                drawing = [jobs[index] for index in batch]
+                states = hidden[np.resize(batch, count)]
+                tokens, logprobs = draw(variables, drawing, states, *_draws_of(drawing, count))
+                _check_finite(logprobs, policy)
+                ends = itertools.accumulate(len(job.members) for job in drawing)
+                for index, job, end in zip(batch, drawing, ends, strict=True):
+                    own = slice(end - len(job.members), end)
+                    branches[index] = job.split(tokens[own].tolist(), logprobs[own].tolist())
+        return [branches[index] for index in range(len(jobs))]
 
-    def _prefill(self, variables: Variables, jobs: Sequence[_Job]) -> np.ndarray:
+    def _prefill(self, variables: Variables, jobs: Sequence[Job]) -> np.ndarray:
         """The hidden state [N, D] at each job's last token."""
         outputs, last_pages = self._table.outputs, []
         spans: dict[int, Span] = {}  # By their last page.
         for job in jobs:
-            tokens = job.request.prompt + job.tokens
+            tokens = job.sequence
             last_pages.append(page := job.allocation.pages[self._shapes.pages_for(len(tokens)) - 1])
             if page not in outputs and page not in spans:
                 start = min(self._table.fill(job.allocation, len(tokens)), len(tokens) - 1)
@@ -173,70 +188,94 @@ class Scheduler:
         return np.array([outputs[page] for page in last_pages])
 
     def _choose(
-        self, variables: Variables, jobs: Sequence[_Job], hidden: np.ndarray, uniforms: np.ndarray
-    ) -> None:
-        allowed = [allowed_tokens(job.request.choices, job.tokens) for job in jobs]
+        self,
+        variables: Variables,
+        jobs: Sequence[Job],
+        hidden: np.ndarray,
+        uniforms: np.ndarray,
+        sources: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        allowed = [job.draft.allowed for job in jobs]
         options = padded(allowed, (len(hidden), bucket(max(map(len, allowed)), 2)), -1)
         drawn = programs.draw_choice(
-            self._spec, variables, hidden, options, uniforms, self._options
+            self._spec, variables, hidden, options, uniforms, self._options, sources
         )
-        indices, logprobs = (np.asarray(part).tolist() for part in drawn)
-        for job, tokens, index, scores in zip(jobs, allowed, indices, logprobs, strict=False):
-            if job.request.dictated:
-                index = tokens.index(job.request.dictated[len(job.tokens)])
-            job.extend([tokens[index]], [scores[index]])
+        indices, logprobs = map(np.array, drawn)
+        for row, job in enumerate(jobs):
+            if isinstance(choice := job.draft.segment, Choice) and choice.dictated:
+                token = choice.dictated[len(job.draft.written)]
+                indices[sources == row] = allowed[row].index(token)
+        return options[sources, indices], logprobs[sources, indices]
 
     def _write(
-        self, variables: Variables, jobs: Sequence[_Job], hidden: np.ndarray, uniforms: np.ndarray
-    ) -> None:
-        writable = self._device.writable
-        drawn = programs.draw_open(self._spec, variables, hidden, writable, uniforms, self._options)
-        tokens, logprobs = (np.asarray(part).tolist() for part in drawn)
-        for job, token, logprob in zip(jobs, tokens, logprobs, strict=False):
-            job.extend([token], [logprob])
+        self,
+        variables: Variables,
+        jobs: Sequence[Job],
+        hidden: np.ndarray,
+        uniforms: np.ndarray,
+        sources: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        drawn = programs.draw_open(
+            self._spec, variables, hidden, self._device.writable, uniforms, self._options, sources
+        )
+        return np.asarray(drawn.index), np.asarray(drawn.logprob)
 
-    def _decode(self, variables: Variables, jobs: Sequence[_Job]) -> None:
+    def _decode(self, policy: str, jobs: Sequence[Job]) -> list[list[Job]]:
+        """Decodes a round with each job's first member, whom the others follow while they can."""
         shapes, spans = self._shapes, []
         budget = np.zeros(shapes.row_bucket(len(jobs)), np.int32)
         uniforms = np.zeros((shapes.round_tokens, len(budget)), np.float32)
         for index, job in enumerate(jobs):
-            budget[index] = steps = min(shapes.round_tokens, job.request.limit - len(job.tokens))
-            uniforms[:steps, index] = [job.uniform(ahead) for ahead in range(steps)]
-            sequence = job.request.prompt + job.tokens
+            budget[index] = steps = min(shapes.round_tokens, job.room)
+            uniforms[:steps, index] = [job.uniform(job.members[0], at) for at in range(steps)]
+            sequence = job.sequence
             pages = job.allocation.pages[: shapes.pages_for(len(sequence) - 1 + steps)]
             spans.append(Span(sequence, len(sequence) - 1, pages))
 
         queries = decode_batch(spans, shapes)
-        shape = queries.tokens.shape
+        shape, device = queries.tokens.shape, self._device
         rows = programs.Decoding(queries, budget.reshape(shape), uniforms.reshape(-1, *shape))  # type: ignore[arg-type]
-        *drawn, self._device.cache = programs.decode(
-            self._spec, variables, self._device.cache, rows, self._device.writable, self._options
+        drawn, device.cache = programs.decode(
+            self._spec,
+            self._for_decoding(policy),
+            device.cache,
+            rows,
+            device.writable,
+            self._options,
         )
-        tokens, logprobs = (np.asarray(part).reshape(uniforms.shape).T for part in drawn)
-        counts = (tokens >= 0).sum(axis=1)
-        for job, count, new, scores in zip(jobs, counts, tokens, logprobs, strict=False):
-            job.extend(new[:count].tolist(), scores[:count].tolist())
+        parts = (drawn.index, drawn.logprob, drawn.low, drawn.high)
+        columns = [np.asarray(part).reshape(uniforms.shape).T for part in parts]
+        taken = columns[0] >= 0
+        _check_finite(columns[1][taken], policy)
+        counts = taken.sum(axis=1)
         self.usage.decoded += int(counts.sum())
         if self._waiting:
             self.usage.offered_slots += int(counts.max()) * len(budget)
             self.usage.used_slots += int(counts.sum())
-
-    def _finish(self, job: _Job) -> bool:
-        """If the job's response is complete, files it and frees its pages."""
-        request = job.request
-        if request.choices:
-            done = job.tokens in request.choices
-        else:
-            stopped = bool(job.tokens) and job.tokens[-1] in self._spec.stop_tokens
-            done = stopped or len(job.tokens) == request.limit
-        if done:
-            self._table.release(job.allocation)
-            self._finished[job.key] = Response(job.tokens, job.logprobs)
-        return done
+        return [
+            job.follow(*(column[row, : counts[row]].tolist() for column in columns))
+            for row, job in enumerate(jobs)
+        ]
 
 
-def _by_policy(jobs: Sequence[_Job]) -> Iterator[tuple[str, list[_Job]]]:
+def _draws_of(jobs: Sequence[Job], least: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each member's uniform number and its job's index, padded to one of a few lengths."""
+    uniforms = [job.uniform(member) for job in jobs for member in job.members]
+    sources = np.repeat(np.arange(len(jobs)), [len(job.members) for job in jobs])
+    size = coarse_bucket(len(uniforms), least)
+    return np.resize(uniforms, size).astype(np.float32), np.resize(sources, size).astype(np.int32)
+
+
+def _check_finite(logprobs: np.ndarray, policy: str) -> None:
+    if np.isnan(logprobs).any():
+        raise RunError(
+            f"The logits of '{policy}' are not finite, so it cannot play. Its weights hold an"
+            " infinity or a NaN, or its arithmetic overflows."
+        )
+
+
+def _by_policy(jobs: Sequence[Job]) -> Iterator[tuple[str, list[Job]]]:
     """Sorting by pages puts each policy's jobs in depth-first order."""
-    ordered = sorted(jobs, key=lambda job: (job.request.policy, job.allocation.pages))
-    for policy, batch in itertools.groupby(ordered, key=lambda job: job.request.policy):
+    ordered = sorted(jobs, key=lambda job: (job.policy, job.allocation.pages))
+    for policy, batch in itertools.groupby(ordered, key=lambda job: job.policy):
         yield policy, list(batch)

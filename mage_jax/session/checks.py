@@ -19,12 +19,14 @@ def check_game_settings(settings: Settings, game: Game) -> None:
     """Raises `UserError` unless the opponents suit the game, and the schedules are complete."""
     _check_opponents(settings, game)
     _check_schedules(settings)
+    if settings.rollout.guided and settings.rollout.constrained:
+        raise UserError("rollout.guided is for free text: set rollout.constrained=false as well.")
 
 
 def check_lengths(settings: Settings, game: Game, spec: ModelSpec, codec: Codec) -> None:
     """Raises `UserError` unless the game's prompts, the tokenizer and the model fit each other."""
     rollout = settings.rollout
-    check_budgets(probe_game(game, rollout, _PROBED_EPISODES), rollout, codec)
+    check_budgets(probe_game(game, rollout, settings.prompts, _PROBED_EPISODES), rollout, codec)
     architecture, length = spec.architecture, rollout.sequence_tokens
     if codec.size > architecture.vocabulary:
         raise UserError(

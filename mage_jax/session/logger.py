@@ -2,20 +2,25 @@
 
 import contextlib
 import dataclasses
+import inspect
+import json
 import logging
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 
+from mage_jax.config.prompt_file import TEMPLATES
 from mage_jax.config.settings import Settings
 from mage_jax.credit.advantages import Credit
 from mage_jax.devices import hosts
 from mage_jax.errors import UserError
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.rollout.records import MetaEpisode
+from mage_jax.rollout.wording import spelt_out
 from mage_jax.session.opening import Session
 from mage_jax.tracking import display, trackers
+from mage_jax.user_code import import_object
 from mage_jax.workdir import logs, storage
 from mage_jax.workdir.layout import Workdir
 
@@ -47,7 +52,7 @@ class RunLogger:
         if not self.show:
             return
         if not self._settings_stored:  # Only now are they what the run was trained with.
-            self.workdir.write_settings(self.session.settings)
+            store_settings(self.workdir, self.session)
             self._settings_stored = True
         storage.append(self.workdir.metrics, logs.to_line({"step": step, **row}))
         for track in (*self.mirrors, self.show):
@@ -96,6 +101,24 @@ class RunLogger:
         )
         name = logs.transcript_name(step, jax.process_index())
         storage.write(self.workdir.transcripts / name, "".join(lines))
+
+
+def store_settings(workdir: Workdir, session: Session) -> None:
+    """Records the config, and the wording of the prompts that it comes to."""
+    workdir.write_settings(session.settings)
+    storage.write(workdir.prompts, describe_wording(session))
+
+
+def describe_wording(session: Session) -> str:
+    """The text of `prompts.json`: every template spelt out, the rules, and any builder's code."""
+    settings, game = session.settings, session.game
+    prompts = spelt_out(settings.prompts, settings.rollout, game.seats)
+    wording = {"templates": {name: getattr(prompts, name) for name in TEMPLATES}}
+    builder = None
+    if prompts.builder:
+        module = inspect.getmodule(import_object(prompts.builder))
+        builder = {"name": prompts.builder, "source": module and inspect.getsource(module)}
+    return json.dumps(wording | {"rules": game.rules.strip(), "builder": builder}, indent=2) + "\n"
 
 
 @contextlib.contextmanager

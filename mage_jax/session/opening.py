@@ -11,6 +11,7 @@ import jax
 from ml_collections import ConfigDict
 
 from mage_jax.config.checking import freeze
+from mage_jax.config.sections.prompts import DEFAULT
 from mage_jax.config.settings import Settings
 from mage_jax.devices import hosts, memory
 from mage_jax.devices.placement import Placement, place
@@ -21,6 +22,8 @@ from mage_jax.games.protocol import Game
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import ModelSpec
 from mage_jax.population.membership import Population
+from mage_jax.rollout.prompts import Prompter
+from mage_jax.rollout.replies import ReplyFormat, reply_format
 from mage_jax.rollout.worker import WorkerSetup, collecting_rarely
 from mage_jax.rollout.workers import GameWorkers
 from mage_jax.sampling.drawing import SamplingOptions
@@ -62,13 +65,28 @@ class Session:
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
-        return self.stored_spec or make_spec(self.settings, self.game, self.files)
+        spec = self.stored_spec or make_spec(self.settings, self.game, self.files)
+        if self.settings.prompts.system not in ("", DEFAULT) and not spec.chat.around_system:
+            # Runs of the first release stored only the template around a user message.
+            around = make_spec(self.settings, self.game, self.files).chat.around_system
+            spec = dataclasses.replace(
+                spec, chat=dataclasses.replace(spec.chat, around_system=around)
+            )
+        return spec
 
     @functools.cached_property
     def codec(self) -> Codec:
         codec = Codec(self.spec.chat)
         checks.check_lengths(self.settings, self.game, self.spec, codec)
         return codec
+
+    @functools.cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.game, self.settings.rollout, self.settings.prompts)
+
+    @functools.cached_property
+    def replies(self) -> ReplyFormat:
+        return reply_format(self.settings.rollout, self.codec)
 
     @functools.cached_property
     def placement(self) -> Placement:
@@ -99,12 +117,13 @@ class Session:
         return reading.read_weights(self.workdir, self.weights.trained_layout(), step)
 
     def make_sampler(self) -> Sampler:
-        return Sampler(self.placement.sampler, self.weights.writable)
+        return Sampler(self.placement.sampler, self.weights.writable, self.codec)
 
     @contextlib.contextmanager
     def runner(self, stop: hosts.StopRequest | None = None) -> Iterator[RolloutRunner]:
         """Starts this host's game workers and sampler, and ends the workers afterwards."""
-        setup = WorkerSetup(self.settings.game, self.settings.rollout, self.spec.chat)
+        settings = self.settings
+        setup = WorkerSetup(settings.game, settings.rollout, settings.prompts, self.spec.chat)
         with contextlib.closing(GameWorkers(setup)) as workers, collecting_rarely():
             yield RolloutRunner(workers, self.make_sampler(), stop or hosts.StopRequest())
 

@@ -7,17 +7,20 @@ from ml_collections import ConfigDict
 
 from mage_jax import paths
 from mage_jax.config.checking import freeze
+from mage_jax.config.prompt_file import with_file_read
 from mage_jax.config.sections.devices import MeshSettings
+from mage_jax.config.sections.learning import SCRIPTED
 from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.games.loading import BUILT_IN, PATH_OPTIONS
 from mage_jax.population import pool
+from mage_jax.workdir import storage
 from mage_jax.workdir.layout import Workdir
 
 
 def for_training(config: ConfigDict, workdir: Workdir) -> Settings:
     """The settings of `config`, provided that any run in `workdir` can go on under them."""
-    settings = _with_absolute_paths(freeze(config))
+    settings = _self_contained(freeze(config))
     if workdir.has_trained():
         for change in workdir.check_resumable(settings):
             logging.getLogger(__name__).info("%s.", change)
@@ -27,7 +30,7 @@ def for_training(config: ConfigDict, workdir: Workdir) -> Settings:
 def for_playing(config: ConfigDict | None, workdir: Workdir | None) -> Settings:
     """The settings of `config`, or else the run's own, on whatever devices are here."""
     own = workdir.read_settings() if workdir else None
-    settings = own if config is None else _with_absolute_paths(freeze(config))
+    settings = own if config is None else _self_contained(freeze(config))
     if settings is None:
         raise UserError("Give a work directory, or a config for an untrained model.")
     if workdir and own:  # In play the seed does nothing but rebuild the run's starting weights.
@@ -36,8 +39,8 @@ def for_playing(config: ConfigDict | None, workdir: Workdir | None) -> Settings:
     return dataclasses.replace(settings, mesh=MeshSettings())
 
 
-def _with_absolute_paths(settings: Settings) -> Settings:
-    """Makes every path absolute, so that a run opens from any directory."""
+def _self_contained(settings: Settings) -> Settings:
+    """Reads the file of prompts and makes every path absolute, so that a run opens anywhere."""
     replace, model, game = dataclasses.replace, settings.model, settings.game
     if model.source != "tiny":
         model = replace(model, source=paths.absolute_folder(model.source))
@@ -46,10 +49,15 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         for name, value in game.options.items()
         if game.name in BUILT_IN and name in PATH_OPTIONS and value and isinstance(value, str)
     }
+    prompts, warm_start = with_file_read(settings.prompts), settings.warm_start
+    if warm_start.source != SCRIPTED:
+        warm_start = replace(warm_start, source=str(storage.resolve(warm_start.source)))
     population, evaluation = settings.population, settings.eval
     return replace(
         settings,
         model=model,
+        prompts=replace(prompts, builder=paths.absolute_import_path(prompts.builder)),
+        warm_start=warm_start,
         game=replace(
             game, name=paths.absolute_import_path(game.name), options=game.options | files
         ),

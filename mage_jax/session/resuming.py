@@ -16,7 +16,7 @@ _LOG = logging.getLogger(__name__)
 
 
 def restore_newest(
-    checkpoints: CheckpointStore, layout: update.TrainState
+    checkpoints: CheckpointStore, layout: update.TrainState, naming: str = "step %d"
 ) -> tuple[int, update.TrainState | None, Population]:
     """The newest checkpoint that can be read. Damaged ones go only once an older one has loaded."""
     damaged: dict[int, DamagedCheckpoint] = {}
@@ -29,7 +29,7 @@ def restore_newest(
         for later, problem in damaged.items():
             _LOG.warning("%s. Going back to step %d.", problem, step)
             checkpoints.delete(later)
-        _LOG.info("Resuming after step %d.", step)
+        _LOG.info("Resuming after %s.", naming % step)
         state = update.TrainState(
             arrays["trained"], optax.tree.set(layout.optimizer, **arrays["adam"])
         )

@@ -14,10 +14,12 @@ from mage_jax.learning import update
 from mage_jax.learning.learner import Learner
 from mage_jax.population.membership import Population
 from mage_jax.session import resuming
-from mage_jax.session.logger import RunLogger, open_logger
+from mage_jax.session.logger import RunLogger, open_logger, store_settings
 from mage_jax.session.opening import Session
 from mage_jax.session.runner import RolloutRunner
-from mage_jax.workdir import lock
+from mage_jax.session.warm_start.phase import warm_start
+from mage_jax.session.warm_start.sources import open_source
+from mage_jax.workdir import lock, reading
 from mage_jax.workdir.checkpoints import CheckpointStore, DamagedCheckpoint
 from mage_jax.workdir.layout import Workdir
 
@@ -76,13 +78,17 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
         stack.enter_context(stop.listening())
         with hosts.failing_together(UserError):
             weights, placement = session.weights, session.placement
+            source = open_source(session) if _owes_warm_start(session) else None
             check_fit(settings, placement)
         runner = stack.enter_context(session.runner(stop))
-        constants = weights.constants()
-        trained = None if workdir.checkpoints.exists() else weights.untrained()
+        if not workdir.has_trained():
+            weights.check()
         session.policies.check()
 
         token = stack.enter_context(_claim(workdir, session))
+        check_lock = functools.partial(lock.check_held, workdir.root, token)
+        if source:
+            warm_start(session, runner, source, check_lock)
         checkpoints = CheckpointStore(workdir.checkpoints, settings.checkpoint.keep)
         stack.callback(checkpoints.close)
         layout = update.state_layout(placement.learner, settings.optimizer)
@@ -94,11 +100,8 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
         snapshots = CheckpointStore(workdir.population)
         stack.callback(snapshots.close)
         resuming.rewind_snapshots(snapshots, population, step)
-        if state is None:
-            trained = trained or weights.untrained()
-            state = update.initial_state(placement.learner, settings.optimizer, trained)
-        learner = Learner(placement.learner, settings.optimizer, placement.rows, state, constants)
-        del state, trained  # The first update donates these.
+        learner = _make_learner(session, state)
+        del state  # The first update donates it.
         run = TrainingRun(
             session=session,
             learner=learner,
@@ -108,7 +111,7 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
             snapshots=snapshots,
             population=population,
             step=step,
-            check_lock=functools.partial(lock.check_held, workdir.root, token),
+            check_lock=check_lock,
         )
         try:
             yield run
@@ -116,6 +119,26 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
             run.save()
             _LOG.info("Stopped after step %d. The same command resumes.", run.step)
             raise
+
+
+def _owes_warm_start(session: Session) -> bool:
+    steps, workdir = session.settings.warm_start.steps, session.workdir
+    assert workdir
+    return bool(steps) and steps not in reading.saved_steps(workdir.warm_start)
+
+
+def _make_learner(session: Session, state: update.TrainState | None) -> Learner:
+    """A learner that goes on from `state`, or else starts with the model of step 0."""
+    settings, placement, weights = session.settings, session.placement, session.weights
+    warmed = None
+    if settings.warm_start.steps and (state is None or settings.loss.kl_weight):
+        assert session.workdir
+        warmed = reading.read_warm_start(session.workdir, weights.trained_layout())
+    constants = weights.constants(warmed)
+    if state is None:
+        trained = warmed or weights.untrained()
+        state = update.initial_state(placement.learner, settings.optimizer, trained)
+    return Learner(placement.learner, settings.optimizer, placement.rows, state, constants)
 
 
 @contextlib.contextmanager
@@ -138,6 +161,6 @@ def _claim(workdir: Workdir, session: Session) -> Iterator[str]:
                 )
         if hosts.is_leader():
             if not workdir.has_trained():  # Else the logger stores them, with the first new step.
-                workdir.write_settings(session.settings)
+                store_settings(workdir, session)
             workdir.write_spec(session.spec)
         yield token

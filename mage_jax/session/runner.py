@@ -51,3 +51,8 @@ class RolloutRunner:
             raise Stopped(signal)
         shares = [iter(played) for _, played in results]
         return [next(shares[owner]) for owner in owners]
+
+    def check_stop(self) -> None:
+        """Raises `Stopped` on all hosts if a signal has reached any."""
+        if signal := max(hosts.all_gather(self.stop.signal)):
+            raise Stopped(signal)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mage_jax.config.sections.learning import SCRIPTED
 from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import Placement
 from mage_jax.games.protocol import Game
@@ -15,7 +16,9 @@ from mage_jax.models import safetensors_io, sharding, weights
 from mage_jax.models.decoder import Variables
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import ModelSpec, pretrained_spec, random_spec, starts_at_random
+from mage_jax.rollout.players import scripted_notes
 from mage_jax.rollout.probing import probe_game
+from mage_jax.rollout.replies import TAGS
 from mage_jax.tokens.chat import Codec
 
 _PROBED_EPISODES = 256
@@ -27,10 +30,19 @@ def make_spec(settings: Settings, game: Game, files: ModelFiles) -> ModelSpec:
     model, rollout = settings.model, settings.rollout
     if not starts_at_random(model):
         return pretrained_spec(files, thinking=model.thinking and not rollout.constrained)
-    probed = probe_game(game, rollout, _PROBED_EPISODES)
-    lines = (block for turn in probed for block in turn.wording.blocks())
-    actions = sorted({action for turn in probed for action in turn.actions})
-    return random_spec(model, lines, [*rollout.note_words, *actions[:_MOST_ACTION_TOKENS]])
+    probed = probe_game(game, rollout, settings.prompts, _PROBED_EPISODES)
+    lines = [line for turn in probed for line in turn.prompt.blocks()]
+    lines += {turn.prompt.system: None for turn in probed if turn.prompt.system}
+    actions = sorted({act for turn in probed if turn.kind == "play" for act in turn.view.actions})
+    words = [*rollout.note_words, *actions[:_MOST_ACTION_TOKENS]]
+    if rollout.guided or settings.warm_start.steps:
+        words += TAGS
+    if settings.warm_start.steps and settings.warm_start.source == SCRIPTED:
+        endings = (turn.view for turn in probed if turn.kind == "reflect")
+        sorts = settings.warm_start.notes
+        notes = {note for view in endings for note in scripted_notes(game, view, sorts)}
+        words += sorted(notes - {""})[:_MOST_ACTION_TOKENS]
+    return random_spec(model, lines, words)
 
 
 class ModelWeights:
@@ -44,8 +56,10 @@ class ModelWeights:
         self, settings: Settings, files: ModelFiles, codec: Codec, placement: Placement
     ) -> None:
         self.placement = placement
+        self.codec = codec
         self._settings = settings
         self._files = files
+        self._checked: list[Any] = []  # What `check` has loaded, until `untrained` hands it over.
         self._decoder = placement.learner.decoder
         self._collection = placement.learner.collection
         open_tokens = codec.open_tokens(settings.rollout.constrained, settings.rollout.note_words)
@@ -60,16 +74,37 @@ class ModelWeights:
         """The `trained` weights before the first step."""
         if self._collection == "adapter":
             return weights.random_weights(self._decoder, "adapter", self._settings.seed)
-        return self._starting_params(jnp.float32)
+        return self._checked.pop() if self._checked else self._starting_params(jnp.float32)
 
-    def constants(self) -> Constants:
-        """The arrays that the learner reads and never changes."""
-        needed = self.placement.learner.needs_starting
+    def check(self) -> None:
+        """Loads the starting model now, so that a bad one fails before anything is written."""
+        if self._collection == "adapter":
+            _ = self._frozen
+        else:
+            self._checked = [self._starting_params(jnp.float32)]
+
+    def constants(self, warmed: Any = None) -> Constants:
+        """The arrays that the learner reads and never changes.
+
+        Args:
+          warmed: The `trained` weights after a warm start, of which a copy is the KL reference.
+        """
+        learner, writable = self.placement.learner, self._on_devices(self.writable)
+        if warmed is None or not learner.loss.kl_weight:
+            return Constants(self._frozen if learner.needs_starting else None, writable)
+        copy = jax.tree.map(lambda weight: jnp.array(weight, self._decoder.dtype), warmed)
+        if self._collection == "adapter":
+            return Constants(self._frozen, writable, copy)
+        return Constants(copy, writable)
+
+    def supervised_constants(self) -> Constants:
+        """Those of a warm start, which has no KL reference and may use the whole tokenizer."""
+        writable = self._on_devices(np.arange(len(self.writable)) < self.codec.size)
+        return Constants(self._frozen if self._collection == "adapter" else None, writable)
+
+    def _on_devices(self, mask: np.ndarray) -> jax.Array:
         where = sharding.replicated(self._decoder.mesh)
-        writable = jax.make_array_from_callback(
-            self.writable.shape, where, self.writable.__getitem__
-        )
-        return Constants(self._frozen if needed else None, writable)
+        return jax.make_array_from_callback(mask.shape, where, mask.__getitem__)
 
     def policy(self, trained: Any) -> Variables:
         """The sampler's own copy of the variables, which no later update can change or free."""

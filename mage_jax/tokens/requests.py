@@ -7,34 +7,101 @@ Tokens = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
-    """Asks the sampler for up to `limit` tokens or, if there are `choices`, for one of those.
+class Free:
+    """Text of the model's own, drawn from the whole vocabulary.
 
     Attributes:
-      dictated: If set, the choice to make, so that the response tells how likely it is.
+      limit: The length of the response at which this segment is cut off.
+      until: The tag that ends the segment. If the model stops or is cut off before it has written
+        the tag outside its reasoning, the tag is written for it. Without one, the segment ends
+        with a stop token.
+      thinking: Whether the segment starts inside a `<think>` block.
     """
+
+    limit: int
+    until: str = ""
+    thinking: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Forced:
+    """Tokens that are written for the model, and never trained on."""
+
+    tokens: Tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """One of `options`, of which none is a prefix of another.
+
+    Attributes:
+      dictated: If set, the option to take, so that the response tells how likely it is.
+    """
+
+    options: tuple[Tokens, ...]
+    dictated: Tokens = ()
+
+
+Segment = Free | Forced | Choice
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Asks `policy` to go on from `prompt` with each of `segments` in turn."""
 
     prompt: Tokens
     policy: str
     seed: int
-    limit: int
-    choices: tuple[Tokens, ...] = ()
-    dictated: Tokens = ()
+    segments: tuple[Segment, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawn:
+    """Tokens that the model drew one after another, the first at place `start` of its response.
+
+    The last may be a stop token that the response leaves out, because a tag took its place.
+
+    Attributes:
+      allowed: For a token of a choice, the tokens that it was drawn among.
+    """
+
+    start: int
+    tokens: Tokens
+    logprobs: tuple[float, ...]
+    allowed: Tokens = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Response:
-    """Sampled tokens, with the stop token if one came. A forced token has log-probability 0."""
+    """The answer to a `Request`. The learner trains on `drawn`, and only reads the rest.
 
-    tokens: Tokens
-    logprobs: tuple[float, ...]
+    Attributes:
+      ends: For each finished segment, the length of the response at its end.
+      cut_off: Whether a free segment reached its limit.
+    """
+
+    tokens: Tokens = ()
+    drawn: tuple[Drawn, ...] = ()
+    ends: tuple[int, ...] = ()
+    cut_off: bool = False
+
+    def segment(self, index: int) -> Tokens:
+        """The tokens of segment number `index`, or so far of the one that is being written."""
+        bounds = (0, *self.ends, len(self.tokens))
+        return self.tokens[bounds[index] : bounds[index + 1]]
+
+    @property
+    def logprob(self) -> float:
+        return sum(sum(drawn.logprobs) for drawn in self.drawn)
+
+
+def given_response(tokens: Tokens) -> Response:
+    """A response that did not come from the sampler, with every token to be trained on."""
+    return Response(tokens, (Drawn(0, tokens, (0.0,) * len(tokens)),), (len(tokens),))
 
 
 @functools.lru_cache(maxsize=4096)
-def allowed_tokens(choices: tuple[Tokens, ...], written: Tokens) -> Tokens:
-    """The tokens that may follow `written`; none once it spells a whole choice.
-
-    Sampler and learner both call this, so they restrict a token in the same way.
-    """
+def allowed_tokens(options: tuple[Tokens, ...], written: Tokens) -> Tokens:
+    """The tokens that may follow `written`; none once it spells a whole option."""
     size = len(written)
-    return tuple(sorted({c[size] for c in choices if len(c) > size and c[:size] == written}))
+    return tuple(sorted({o[size] for o in options if len(o) > size and o[:size] == written}))

@@ -41,6 +41,9 @@ class Workdir:
             raise UserError(f"Choose a work directory without [, * or ? in its path: {self.root}")
         self.config = self.root / "config.json"
         self.model = self.root / "model.json"
+        self.prompts = self.root / "prompts.json"
+        self.warm_start = self.root / "warm_start"
+        self.warm_start_metrics = self.root / "warm_start.jsonl"
         self.metrics = self.root / "metrics.jsonl"
         self.evaluations = self.root / "evaluations.jsonl"
         self.transcripts = self.root / "transcripts"
@@ -72,7 +75,8 @@ class Workdir:
         if not self.holds_run():
             return False
         self.read_settings()  # A config.json may be someone else's.
-        return bool(storage.read(self.metrics)) or any(self.checkpoints.glob("*"))
+        saved = (any(folder.glob("*")) for folder in (self.checkpoints, self.warm_start))
+        return bool(storage.read(self.metrics)) or any(saved)
 
     def read_settings(self) -> Settings:
         if not self.config.exists():
@@ -97,9 +101,7 @@ class Workdir:
     def read_spec(self) -> ModelSpec:
         stored = self._read(self.model)
         try:
-            chat = ChatFormat(
-                **stored["chat"] | {"stop_tokens": tuple(stored["chat"]["stop_tokens"])}
-            )
+            chat = ChatFormat(**checking.as_stored("chat", stored["chat"]))
             return ModelSpec(from_config(stored["architecture"]), chat, stored["revision"])
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.model} is damaged: {error}") from error
@@ -115,6 +117,11 @@ class Workdir:
             raise UserError(
                 f"{self.root} holds a run with another model or game: {'; '.join(fixed)}."
                 f" Choose a new --workdir, or change those back. {_IF_MOVED}"
+            )
+        if fixed := [change for change in changes if change.startswith("warm_start.")]:
+            raise UserError(
+                f"{self.root} holds a run that began with another warm start: {'; '.join(fixed)}."
+                " Choose a new --workdir, or change those back."
             )
         return changes
 

@@ -66,6 +66,8 @@ def transcript_lines(
                 "response": codec.decode(turn.response.tokens),
                 "reward": turn.reward,
                 "penalty": turn.penalty,
+                "invalid": turn.invalid,
+                "cut_off": turn.cut_off,
                 "return": float(credit.returns[index]),
                 "advantage": float(credit.advantages[index]),
             }
@@ -80,6 +82,7 @@ def transcript_lines(
                 "seat": matchup.seat,
                 "scores": [outcome.score for outcome in meta.outcomes],
                 "successes": [outcome.success for outcome in meta.outcomes],
+                "notes": [each.note for each in meta.memory],
                 "turns": turns,
             }
         )

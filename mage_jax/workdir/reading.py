@@ -13,13 +13,15 @@ from mage_jax.workdir.layout import Workdir
 
 
 def read_weights(workdir: Workdir, layout: Any, step: int | None = None) -> tuple[Any, Population]:
-    """The trained weights after `step`, from a checkpoint or else a snapshot.
+    """The trained weights after `step`, from a checkpoint, a snapshot or the warm start.
 
     Without a step they come from the newest whole checkpoint. A snapshot has no population.
     """
-    checkpoints = _steps(workdir.checkpoints)
+    checkpoints = saved_steps(workdir.checkpoints)
+    if (step == 0 or (step is None and not checkpoints)) and _is_warm(workdir):
+        return read_warm_start(workdir, layout), Population()
     if step is not None and step not in checkpoints:
-        if step not in (snapshots := _steps(workdir.population)):
+        if step not in (snapshots := saved_steps(workdir.population)):
             raise UserError(
                 f"{workdir.root} has no checkpoint or snapshot of step {step}. It has"
                 f" {sorted({*checkpoints, *snapshots})}."
@@ -38,7 +40,7 @@ def read_weights(workdir: Workdir, layout: Any, step: int | None = None) -> tupl
 
 
 def read_snapshot(workdir: Workdir, layout: Any, step: int) -> Any:
-    if step not in _steps(workdir.population):
+    if step not in saved_steps(workdir.population):
         raise UserError(f"The snapshot {workdir.population / str(step)} is missing.")
     try:
         return _restore(workdir.population, step, layout)[0]
@@ -46,7 +48,20 @@ def read_snapshot(workdir: Workdir, layout: Any, step: int) -> Any:
         raise UserError(f"A snapshot is damaged. {error}.") from error
 
 
-def _steps(folder: epath.Path) -> list[int]:
+def read_warm_start(workdir: Workdir, layout: Any) -> Any:
+    """The trained weights after the warm start, which are those of step 0."""
+    try:
+        return _restore(workdir.warm_start, workdir.read_settings().warm_start.steps, layout)[0]
+    except DamagedCheckpoint as error:
+        raise UserError(f"The warm start's checkpoint is damaged. {error}.") from error
+
+
+def _is_warm(workdir: Workdir) -> bool:
+    return workdir.read_settings().warm_start.steps in saved_steps(workdir.warm_start)
+
+
+def saved_steps(folder: epath.Path) -> list[int]:
+    """The steps whose checkpoints in `folder` are complete."""
     if not folder.exists():
         return []
     with contextlib.closing(CheckpointStore(folder, read_only=True)) as store:

@@ -6,7 +6,7 @@ import pytest
 from mage_jax.games.kuhn import Kuhn
 from mage_jax.sampling.scheduler import Scheduler
 from mage_jax.tokens.chat import Codec
-from mage_jax.tokens.requests import Response
+from mage_jax.tokens.requests import given_response
 from mage_jax.workdir.layout import Workdir
 from tests.commands import call, train
 from tests.rollout import toys
@@ -41,7 +41,7 @@ def dictate(workdir, monkeypatch):
     codec = Codec(Workdir(workdir).read_spec().chat)
 
     def dictate(*texts):
-        responses = (Response((*codec.encode(text), *codec.stop_tokens), ()) for text in texts)
+        responses = (given_response((*codec.encode(text), *codec.stop_tokens)) for text in texts)
         monkeypatch.setattr(Scheduler, "complete", lambda *_: [next(responses)])
         return ("--config.rollout.constrained=false", *ROOMY)
 

@@ -8,9 +8,9 @@ from mage_jax.config.checking import freeze
 from mage_jax.evaluation.scoring import score
 from mage_jax.games.kuhn import PAPER_POOL
 from mage_jax.population.pool import parse_pool
-from mage_jax.rollout.contestants import AGENT
+from mage_jax.rollout.contestants import AGENT, Script
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
-from tests.rollout.scripts import CODEC, KUHN, dice, finish, say, script, text_of
+from tests.rollout.scripts import CODEC, KUHN, dice, finish, options_of, say, text_of
 from tests.rollout.toys import Ladder
 
 # Whether to bet a Jack, a Queen and a King, after each sequence of moves.
@@ -19,7 +19,7 @@ LOOSE = {"": "000", "p": "101", "b": "011", "pb": "011"}  # Worth 1/10, but 1/3 
 
 
 def by_table(request, table=MEMORYLESS):
-    if not request.choices:
+    if not options_of(request):
         return say("x")
     card, *moves = text_of(request).rpartition("You hold the ")[2].splitlines()[:-1]
     betting = "".join(move.split()[1][0] for move in moves)
@@ -37,7 +37,7 @@ def evaluate(agent, pool=PAPER_POOL, held_out=(), game=KUHN, log=None, rollout=N
     """`agent` is a scripted policy's name, or a sampler. `log` collects what is played."""
     rollout = {"episodes": 2, "memory": "history"} | (rollout or {})
     settings = freeze({"rollout": rollout, "eval": {"tasks": 256} | how})
-    runner = MetaEpisodeRunner(game, settings.rollout, CODEC)
+    runner = MetaEpisodeRunner(game, settings.rollout, settings.prompts, CODEC)
 
     def play(matchups):
         played = [finish(runner.play(matchup), agent) for matchup in matchups]
@@ -45,8 +45,8 @@ def evaluate(agent, pool=PAPER_POOL, held_out=(), game=KUHN, log=None, rollout=N
             log.append(played)
         return played
 
-    contestant = script(agent) if isinstance(agent, str) else AGENT
-    return score(play, settings, game, contestant, parse_pool(pool), [*map(script, held_out)])
+    contestant = Script(agent) if isinstance(agent, str) else AGENT
+    return score(play, settings, game, contestant, parse_pool(pool), [*map(Script, held_out)])
 
 
 def rows(evaluation, opponent="all"):

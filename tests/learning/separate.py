@@ -8,7 +8,7 @@ import numpy as np
 
 from mage_jax.config.sections.learning import LossSettings
 from mage_jax.learning.gradient import LearnerSpec
-from mage_jax.learning.packing import RowShape, make_example, pack
+from mage_jax.learning.packing import RowShape, pack
 from tests import toy
 
 TEMPERATURE, KL_WEIGHT, ENTROPY_WEIGHT = 0.6, 0.3, 0.05
@@ -32,11 +32,14 @@ def scored_turns(arrays, noise=0.0):
         request, tokens = turn.request, turn.response.tokens
         logprobs = toy.naive_logprobs(arrays, request, tokens, TEMPERATURE)
         logprobs += noise * random.standard_normal(len(tokens))
-        yield toy.turn(request.prompt, tokens, request.choices, logprobs), random.standard_normal()
+        yield (
+            toy.turn(request.prompt, tokens, toy.choices_of(request), logprobs),
+            random.standard_normal(),
+        )
 
 
 def packed(scored, rows=ROWS):
-    return pack([make_example(*pair) for pair in scored], rows)[0]
+    return pack([toy.example(*pair) for pair in scored], rows)[0]
 
 
 def naive_gradient(scored, arrays, reference, collection):
@@ -50,7 +53,7 @@ def naive_gradient(scored, arrays, reference, collection):
         places = row, slice(len(prompt) - 1, len(prompt + tokens) - 1)
         allowed[places] = toy.permitted(turn.request, tokens)
         weight[places] = allowed[places].sum(-1) > 1
-        advantages[places], old[places] = advantage, turn.response.logprobs
+        advantages[places], old[places] = advantage, toy.logprobs_of(turn.response)
     grads, means = _differentiate(arrays, reference, sequences, allowed, weight, advantages, old)
     return grads[collection], means | {"tokens": weight.sum()}
 

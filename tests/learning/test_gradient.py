@@ -54,7 +54,7 @@ def test_the_text_entropy_share_scales_the_bonus_of_free_text_alone():
         spec = dataclasses.replace(separate.learner_spec(), loss=settings)
         return packed_gradient(spec, separate.packed(SCORED))[1]
 
-    texts = [pair for pair in SCORED if not pair[0].request.choices]
+    texts = [pair for pair in SCORED if not toy.choices_of(pair[0].request)]
     text = separate.naive_gradient(texts, MOVED, START, "params")[1]
     whole, quarter = means(1.0), means(0.25)
     lost = 0.75 * separate.ENTROPY_WEIGHT * text["entropy"] * text["tokens"] / whole["tokens"]

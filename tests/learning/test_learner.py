@@ -14,7 +14,6 @@ from mage_jax.errors import RunError
 from mage_jax.learning import update
 from mage_jax.learning.gradient import Constants
 from mage_jax.learning.learner import Learner
-from mage_jax.learning.packing import make_example
 from tests import toy
 from tests.learning import separate
 
@@ -32,7 +31,7 @@ def make_learner(arrays=START, spec=None):
 
 
 def examples(scored=SCORED, scale=1.0):
-    return [make_example(turn, scale * advantage) for turn, advantage in scored]
+    return [toy.example(turn, scale * advantage) for turn, advantage in scored]
 
 
 def sampled(spec, arrays):
@@ -172,7 +171,7 @@ def test_sampler_and_learner_stay_close_in_bfloat16(in_bfloat16):
     assert metrics["logprob_gap_mean"] < 0.05
     for turn, _ in scored:
         exact = toy.naive_logprobs(START, turn.request, turn.response.tokens, separate.TEMPERATURE)
-        np.testing.assert_allclose(turn.response.logprobs, exact, rtol=0, atol=0.25)
+        np.testing.assert_allclose(toy.logprobs_of(turn.response), exact, rtol=0, atol=0.25)
 
 
 def test_rates_fall_linearly_and_then_stay():

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from mage_jax.config.sections.devices import LearnerSettings
 from mage_jax.credit.advantages import Credit
-from mage_jax.learning.minibatches import minibatches
-from mage_jax.learning.packing import Counts, RowShape, make_example, pack
+from mage_jax.learning.minibatches import make_examples, minibatches
+from mage_jax.learning.packing import Counts, RowShape, pack
 from tests import toy
 from tests.credit.turns import meta_episode
 
@@ -20,7 +20,7 @@ turns = st.builds(toy.turn, texts, texts) | st.builds(
 
 def packed(turns, shape):
     """Each turn's advantage is its index."""
-    return pack([make_example(turn, index) for index, turn in enumerate(turns)], shape)
+    return pack([toy.example(turn, index) for index, turn in enumerate(turns)], shape)
 
 
 def trained(batch):
@@ -28,11 +28,12 @@ def trained(batch):
     found = []
     for targets in batch.targets:
         for at in zip(*np.nonzero(targets.weight), strict=True):
-            row, node, token = at[:2], targets.node[at], targets.token[at]
+            site = (*at[:2], targets.site[at])
+            row, node, token = at[:2], targets.node[site], targets.token[site]
             assert row[0] < batch.microbatches and targets.weight[at] == 1
             seen = np.flatnonzero(batch.ends[row][: node + 1] > node)
             assert batch.positions[row][seen].tolist() == list(range(len(seen)))
-            token = token if targets.allowed is None else targets.allowed[at][token]
+            token = token if targets.allowed is None else targets.allowed[site][token]
             found.append((targets.advantage[at], tuple(batch.tokens[row][seen]), token))
     return sorted(found)
 
@@ -43,7 +44,7 @@ def test_every_sampled_token_is_trained_once_in_its_own_context(turns, rows, tok
     expected = []
     for index, turn in enumerate(turns):
         reply = turn.response.tokens
-        for at in CHOSEN[reply] if turn.request.choices else range(len(reply)):
+        for at in CHOSEN[reply] if toy.choices_of(turn.request) else range(len(reply)):
             expected.append((index, turn.request.prompt + reply[:at], reply[at]))
     batch, _ = packed(turns, RowShape(rows, tokens, chunk=4, shorter=(tokens - 2, 4)))
     assert trained(batch) == sorted(expected)
@@ -55,6 +56,14 @@ def test_every_sampled_token_is_trained_once_in_its_own_context(turns, rows, tok
 def test_a_stop_token_that_is_also_the_padding_is_trained():
     batch, _ = packed([toy.turn([5], [7, 8, 0]), toy.turn([5], [0])], RowShape(1, 8, 4))
     assert trained(batch) == [(0, (5,), 7), (0, (5, 7), 8), (0, (5, 7, 8), 0), (1, (5,), 0)]
+
+
+def test_equal_targets_share_their_logits_but_keep_their_advantages():
+    batch, counts = packed(
+        [toy.turn([5], [7, 8, 0])] * 3 + [toy.turn([5], [7, 9])], RowShape(1, 8, 4)
+    )
+    assert counts.open == 4 and len(trained(batch)) == 11
+    assert [advantage for advantage, seen, _ in trained(batch) if seen == (5,)] == [0, 1, 2, 3]
 
 
 def test_a_shared_prefix_is_stored_once_in_each_row_that_needs_it():
@@ -89,7 +98,7 @@ def split(turns_by_group, most_turns, seed=0, rows=0):
     played = [meta_episode(*each, group=group) for group, each in enumerate(turns_by_group)] * 2
     credits = [Credit(None, np.full(len(meta.turns), meta.matchup.group)) for meta in played]
     learner = LearnerSettings(minibatch_turns=most_turns, minibatch_rows=rows)
-    parts = minibatches(played, credits, learner, 4, seed)
+    parts = minibatches(make_examples(played, credits, True, seed), learner, 4, seed)
     return [[example.advantage for example in part] for part in parts]
 
 

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.kuhn import Kuhn
 from mage_jax.models import hub
+from mage_jax.models.chat_template import read_chat
 from mage_jax.rollout.prompts import Prompter, encode_prompt
 from mage_jax.rollout.records import Recollection
 from mage_jax.tokens.chat import Codec
@@ -33,7 +35,7 @@ def templated(folder):
 
 @pytest.fixture(scope="module")
 def codec(folder):
-    return Codec(hub.read_chat(folder, thinking=False))
+    return Codec(read_chat(folder, thinking=False))
 
 
 def test_top_tokens_and_logprobs_match_transformers(folder, templated):
@@ -51,7 +53,10 @@ def test_top_tokens_and_logprobs_match_transformers(folder, templated):
 
 @pytest.mark.parametrize("constrained", [True, False])
 def test_prompts_encoded_by_block_equal_the_chat_template(codec, templated, constrained):
-    prompter, memory = Prompter(Kuhn(), RolloutSettings(constrained=constrained)), ()
+    prompter, memory = (
+        Prompter(Kuhn(), RolloutSettings(constrained=constrained), PromptSettings()),
+        (),
+    )
     for start, note in enumerate(["They fold, so bet.", "Bluff 50% — café\nor not", "call"]):
         episode, wordings = Kuhn().start(start, held_out=False), []
         while (seat := episode.to_move()) is not None:

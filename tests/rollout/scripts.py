@@ -1,8 +1,10 @@
 """Scripted stand-ins for the sampler, which read prompts as text and answer in text."""
 
 import contextlib
+import dataclasses
 import random
 
+from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.games.loading import load_game
 from mage_jax.models.tiny import tiny_chat
@@ -10,28 +12,30 @@ from mage_jax.rollout.contestants import Script
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
 from mage_jax.rollout.records import Matchup
 from mage_jax.tokens.chat import Codec
-from mage_jax.tokens.requests import Response
+from mage_jax.tokens.requests import given_response
 
 CHAT = tiny_chat([], [])  # A token for each character.
 CODEC = Codec(CHAT)
+PROMPTS = PromptSettings()
 KUHN = load_game("kuhn", {})
 # Kuhn's seeds, by the cards of the first and the second seat.
 JACK_QUEEN, JACK_KING, QUEEN_JACK, QUEEN_KING, KING_JACK, KING_QUEEN = range(6)
 
 
-def script(name):
-    return Script(name)
-
-
 def matchup(opponent="always_bet", starts=(KING_JACK,) * 3, seat=0, **changes):
-    opponent = script(opponent) if isinstance(opponent, str) else opponent
+    opponent = Script(opponent) if isinstance(opponent, str) else opponent
     fields = {"group": 0, "group_seed": 1, "member_seed": 2} | changes
     return Matchup(opponent=opponent, seat=seat, starts=tuple(starts), **fields)
 
 
 def say(text, stop=True):
-    tokens = CODEC.encode(text) + CODEC.stop_tokens[:1] * stop
-    return Response(tokens, (-0.5,) * len(tokens))
+    return dataclasses.replace(
+        given_response(CODEC.encode(text) + CODEC.stop_tokens[:1] * stop), cut_off=not stop
+    )
+
+
+def options_of(request):
+    return getattr(request.segments[0], "options", ())
 
 
 def text_of(request):
@@ -55,10 +59,9 @@ def bettor(request):
 def dice(request):
     """Answers a constrained request at random, from its seed alone."""
     rng = random.Random(request.seed)
-    if not request.choices:
+    if not options_of(request):
         return say(rng.choice("abcdef"))
-    tokens = rng.choice(request.choices)
-    return Response(tokens, (-0.5,) * len(tokens))
+    return given_response(rng.choice(options_of(request)))
 
 
 def in_turn(*replies):
@@ -78,5 +81,6 @@ def finish(playing, sampler):
             return stop.value
 
 
-def play(pairing, sampler=bettor, game=KUHN, codec=CODEC, **rollout):
-    return finish(MetaEpisodeRunner(game, RolloutSettings(**rollout), codec).play(pairing), sampler)
+def play(pairing, sampler=bettor, game=KUHN, codec=CODEC, prompts=PROMPTS, **rollout):
+    runner = MetaEpisodeRunner(game, RolloutSettings(**rollout), prompts, codec)
+    return finish(runner.play(pairing), sampler)

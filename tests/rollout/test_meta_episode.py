@@ -9,7 +9,7 @@ from mage_jax.models.tiny import tiny_chat
 from mage_jax.rollout.contestants import NOBODY, CurrentPolicy
 from mage_jax.rollout.records import Recollection
 from mage_jax.tokens.chat import Codec
-from mage_jax.tokens.requests import Response
+from mage_jax.tokens.requests import given_response
 from tests.rollout.scripts import (
     CHAT,
     JACK_KING,
@@ -21,6 +21,7 @@ from tests.rollout.scripts import (
     dice,
     in_turn,
     matchup,
+    options_of,
     play,
     say,
     text_of,
@@ -234,7 +235,10 @@ def test_a_response_cut_off_in_its_reasoning_carries_both_penalties():
 
 def test_nothing_constrained_is_penalised():
     meta = play(matchup(), response_tokens=5, note_tokens=2, length_penalty=2.0)
-    assert [(turn.request.limit, turn.penalty) for turn in meta.turns[:2]] == [(5, 0), (2, 0)]
+    assert [(len(turn.response.tokens), turn.penalty) for turn in meta.turns[:2]] == [
+        (4, 0),
+        (2, 0),
+    ]
 
 
 def test_reasoning_that_the_template_opens_must_be_closed():
@@ -255,7 +259,10 @@ def test_each_turn_trains_on_the_ids_it_was_sampled_in_and_old_reasoning_is_gone
     meta = play(matchup(), thinker, constrained=False)
     assert [(turn.request.prompt, turn.response) for turn in meta.turns] == exchanges
     for turn, (prompt, response) in zip(meta.turns, exchanges, strict=True):
-        assert make_example(turn, 1.0).context == (prompt + response.tokens)[:-1]
+        assert (
+            make_example(turn.request.prompt, turn.response, 1.0).context
+            == (prompt + response.tokens)[:-1]
+        )
     assert not any("secret" in prompt for prompt in prompts(meta))
 
 
@@ -263,7 +270,7 @@ def test_a_word_that_was_sampled_in_pieces_is_trained_in_those_pieces():
     codec = Codec(tiny_chat([], ["hello"]))
     pieces = (*codec.encode("he"), *codec.encode("llo"), *codec.stop_tokens)
     assert len(codec.encode("hello")) == 1
-    response = Response(pieces, (-0.5,) * len(pieces))
+    response = given_response(pieces)
     meta = play(matchup(), lambda request: response, codec=codec, constrained=False)
     assert {turn.response.tokens for turn in meta.turns} == {pieces}
 
@@ -283,7 +290,7 @@ def test_a_model_opponent_has_its_own_view_and_memory_and_none_of_its_turns_are_
 
     def sampler(request):
         asked.append(request)
-        if request.choices:
+        if options_of(request):
             return say("bet" if request.policy == "agent" else "pass")
         return say("mine" if request.policy == "agent" else "theirs")
 

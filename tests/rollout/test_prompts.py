@@ -4,16 +4,18 @@ import pytest
 import tokenizers
 
 from mage_jax import UserError
+from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.models.tiny import tiny_chat
 from mage_jax.rollout.probing import check_budgets, probe_game
-from mage_jax.rollout.prompts import PromptText, encode_choices, encode_prompt
+from mage_jax.rollout.prompts import Prompt, encode_prompt
+from mage_jax.rollout.replies import Listed
 from mage_jax.tokens.chat import ChatFormat, Codec
 from mage_jax.tokens.requests import allowed_tokens
 from mage_jax.tracking.metrics import play_metrics
 from tests.rollout.scripts import CODEC, KUHN, in_turn, matchup, play, text_of
 
-WORDING = PromptText("R", (("m1", "n1"), ("m2",)), "H", ("e1", "e2", "e3", "e4"), ("S",))
+WORDING = Prompt("R", (("m1", "n1"), ("m2",)), "H", ("e1", "e2", "e3", "e4"), ("S",))
 
 
 @pytest.mark.parametrize(
@@ -54,16 +56,16 @@ def test_dropped_memory_is_counted_in_the_metrics():
         (RolloutSettings(response_tokens=4), "response_tokens"),
     ],
 )
-def test_a_rehearsal_finds_an_impossible_budget(rollout, field):
+def test_probing_finds_an_impossible_budget(rollout, field):
     with pytest.raises(UserError, match=f"rollout.{field}"):
-        check_budgets(probe_game(KUHN, rollout, 8), rollout, CODEC)
+        check_budgets(probe_game(KUHN, rollout, PromptSettings(), 8), rollout, CODEC)
 
 
 def test_shared_text_is_shared_ids_even_where_a_token_could_span_two_lines():
     codec = Codec(tiny_chat([], ["e1\ne2"]))
     assert len(codec.encode("e1\ne2")) == 1
-    short, _ = encode_prompt(PromptText("R", (), "H", ("e1",), ()), codec, 99)
-    long, _ = encode_prompt(PromptText("R", (), "H", ("e1", "e2"), ()), codec, 99)
+    short, _ = encode_prompt(Prompt("R", (), "H", ("e1",), ()), codec, 99)
+    long, _ = encode_prompt(Prompt("R", (), "H", ("e1", "e2"), ()), codec, 99)
     assert long[: len(short) - 1] == short[:-1]
 
 
@@ -110,10 +112,10 @@ def test_note_words_must_be_single_tokens():
 
 
 def test_the_allowed_tokens_spell_exactly_the_choices():
-    choices = encode_choices(["up", "up two", "wait"], CODEC, 7)
+    (choice,) = Listed(RolloutSettings(), CODEC).ask_action(["up", "up two", "wait"])
 
     def spell(written):
-        allowed = allowed_tokens(choices, written)
+        allowed = allowed_tokens(choice.options, written)
         return [each for token in allowed for each in spell((*written, token))] or [written]
 
     assert sorted(CODEC.decode(tokens) for tokens in spell(())) == ["up", "up two", "wait"]

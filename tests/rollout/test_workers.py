@@ -10,6 +10,7 @@ import pytest
 
 from mage_jax import RunError, UserError
 from mage_jax.config.sections.games import GameSettings
+from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.rollout.contestants import NOBODY
 from mage_jax.rollout.worker import WorkerSetup
@@ -21,7 +22,7 @@ CLIMBS = [matchup(NOBODY, (0,))]
 
 
 def workers(rollout=None, **game):
-    setup = WorkerSetup(GameSettings(**game), rollout or RolloutSettings(), CHAT)
+    setup = WorkerSetup(GameSettings(**game), rollout or RolloutSettings(), PromptSettings(), CHAT)
     return contextlib.closing(GameWorkers(setup))
 
 

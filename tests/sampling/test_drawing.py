@@ -11,10 +11,28 @@ PLACES = [3, 127, 128, 299]  # On both sides of a block's edge, and in the padde
 CHANCES = [0.1, 0.4, 0.2, 0.3]
 
 
-def drawn(how, chances=CHANCES, uniforms=EVENLY):
-    logits = np.full((DRAWS, 300), FORBIDDEN, np.float32)
+def draws(how, chances=CHANCES, uniforms=EVENLY, shared=False):
+    logits = np.full((1 if shared else DRAWS, 300), FORBIDDEN, np.float32)
     logits[:, PLACES] = np.log(chances) + 5
-    return jax.device_get(jax.jit(draw)(logits, np.resize(uniforms, DRAWS), how))
+    sources = np.zeros(DRAWS, np.int32) if shared else None
+    return jax.device_get(jax.jit(draw)(logits, np.resize(uniforms, DRAWS), how, sources))
+
+
+def drawn(*arguments, **options):
+    result = draws(*arguments, **options)
+    return result.index, result.logprob
+
+
+def test_draws_that_share_a_row_of_logits_equal_those_with_their_own():
+    shared, own = (draws(SamplingOptions(0.7), shared=each) for each in (True, False))
+    jax.tree.map(np.testing.assert_array_equal, shared, own)
+
+
+@pytest.mark.parametrize("how", [SamplingOptions(0.7, top_k=3), SamplingOptions(0.0)])
+def test_the_bounds_hold_exactly_the_uniforms_that_draw_the_same_token(how):
+    result = draws(how)
+    inside = (result.low[:, None] <= EVENLY) & (result.high[:, None] > EVENLY)
+    np.testing.assert_array_equal(inside, result.index[:, None] == result.index)
 
 
 @pytest.mark.parametrize(

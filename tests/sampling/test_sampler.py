@@ -10,6 +10,7 @@ from mage_jax.sampling import cache
 from mage_jax.sampling.batches import Span, decode_batch, prefill_batches
 from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
+from mage_jax.tokens.requests import Choice
 from tests import toy
 
 AGENT, SNAPSHOT = (toy.variables(toy.decoder(), seed) for seed in (0, 1))
@@ -29,11 +30,14 @@ def assert_uncached(requests, responses, arrays=AGENT, temperature=1.0, shape=to
     for request, response in zip(requests, responses, strict=True):
         tokens, places = response.tokens, np.arange(len(response.tokens))
         logprobs = toy.naive_distributions(arrays, request, tokens, temperature, shape)
-        np.testing.assert_allclose(response.logprobs, logprobs[places, tokens], rtol=0, atol=1e-4)
+        np.testing.assert_allclose(
+            toy.logprobs_of(response), logprobs[places, tokens], rtol=0, atol=1e-4
+        )
         up_to = np.exp(logprobs).cumsum(axis=1)[places, tokens]
         beyond = up_to - [seeds.uniform(request.seed, at) for at in places]
-        assert np.all((beyond > -1e-4) & (beyond < np.exp(response.logprobs) + 1e-4))
-        assert tokens in request.choices if request.choices else len(tokens) <= request.limit
+        assert np.all((beyond > -1e-4) & (beyond < np.exp(toy.logprobs_of(response)) + 1e-4))
+        choices = toy.choices_of(request)
+        assert tokens in choices if choices else len(tokens) <= request.segments[0].limit
 
 
 @pytest.mark.parametrize(("page_size", "piecewise"), [(1, True), (4, True), (4, False)])
@@ -49,7 +53,7 @@ def test_decoding_over_unstacked_weights_in_pieces_equals_uncached(rank, monkeyp
     monkeypatch.setattr(cache, "_PIECE_BYTES", 2**14)  # Two rows at a time.
     model = toy.decoder(lora_rank=rank)
     sampler, requests = (
-        Sampler(toy.sampler_spec(model, unstacked=True), toy.WRITABLE),
+        Sampler(toy.sampler_spec(model, unstacked=True), toy.WRITABLE, toy.CODEC),
         mixed_requests(),
     )
     for arrays in (toy.variables(model, seed) for seed in (0, 1)):
@@ -70,7 +74,7 @@ def test_short_turns_on_long_unrelated_contexts_share_a_prefill_call():
     calls = prefill_batches(spans, spec.shapes)
     assert [rows.tokens.shape for rows, _ in calls] == [(4, 4), (1, 16)]
 
-    sampler = Sampler(spec, toy.WRITABLE)
+    sampler = Sampler(spec, toy.WRITABLE, toy.CODEC)
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
     for length in (45, 48):
         requests = [toy.request(toy.words(seed, 48)[:length], 1, seed) for seed in range(5)]
@@ -79,7 +83,7 @@ def test_short_turns_on_long_unrelated_contexts_share_a_prefill_call():
 
 @pytest.mark.parametrize(("page_size", "computed"), [(1, [21 + 8 * 2, 3]), (4, [20 + 8 * 3, 6])])
 def test_a_prefix_is_computed_once_across_a_group_and_across_turns(page_size, computed):
-    sampler = Sampler(toy.sampler_spec(page_size=page_size), toy.WRITABLE)
+    sampler = Sampler(toy.sampler_spec(page_size=page_size), toy.WRITABLE, toy.CODEC)
     first = [toy.request((*RULES, 2 + member, 5), 2, member) for member in range(8)]
     second = [toy.request((*first[3].prompt, 6, 7, 8), 2)]
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
@@ -90,7 +94,7 @@ def test_a_prefix_is_computed_once_across_a_group_and_across_turns(page_size, co
 
 
 def test_a_prompt_that_comes_again_is_not_computed_again_unless_its_pages_have_gone():
-    sampler, prefilled = Sampler(toy.sampler_spec(pages=26), toy.WRITABLE), []
+    sampler, prefilled = Sampler(toy.sampler_spec(pages=26), toy.WRITABLE, toy.CODEC), []
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
     for seed, prompt in enumerate([RULES, RULES, toy.words(3, 24), RULES]):
         requests = [toy.request(prompt, 2, seed)]
@@ -113,7 +117,7 @@ def test_rows_that_decode_over_one_copy_of_a_prompt_do_not_see_each_other(page_s
 def test_requests_wait_for_a_small_cache_and_get_the_same_answers():
     requests = mixed_requests() * 2
     requests[6:6] = [toy.request(toy.words(seed, 30), 9, seed) for seed in (7, 8)]
-    sampler = Sampler(toy.sampler_spec(page_size=4, pages=13), toy.WRITABLE)
+    sampler = Sampler(toy.sampler_spec(page_size=4, pages=13), toy.WRITABLE, toy.CODEC)
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
     assert_uncached(requests, scheduler.complete(requests))
     assert scheduler.usage.offered_slots > 0
@@ -127,7 +131,7 @@ def test_requests_that_arrive_in_mid_decoding_get_the_uncached_answers():
         prompt += toy.words(seed, random.integers(9))
         choices = CHOICES if seed % 3 == 0 else ()
         requests.append(toy.request(prompt, int(random.integers(1, 12)), seed, choices))
-    sampler = Sampler(toy.sampler_spec(page_size=4, pages=13), toy.WRITABLE)
+    sampler = Sampler(toy.sampler_spec(page_size=4, pages=13), toy.WRITABLE, toy.CODEC)
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
     for first in range(0, 600, 2):
         responses |= scheduler.round(dict(list(enumerate(requests))[first : first + 2]))
@@ -135,7 +139,7 @@ def test_requests_that_arrive_in_mid_decoding_get_the_uncached_answers():
 
 
 def test_each_policy_has_its_own_cache_and_none_outlives_its_weights():
-    sampler = Sampler(toy.sampler_spec(), toy.WRITABLE)
+    sampler = Sampler(toy.sampler_spec(), toy.WRITABLE, toy.CODEC)
     ours, theirs = ([toy.request(RULES, policy=name)] for name in ("agent", "snapshot"))
     for agent, snapshot in [(AGENT, SNAPSHOT), (SNAPSHOT, AGENT)]:
         scheduler = sampler.serving({"agent": agent, "snapshot": snapshot}, SamplingOptions(1.0))
@@ -146,7 +150,7 @@ def test_each_policy_has_its_own_cache_and_none_outlives_its_weights():
 
 def test_each_stop_token_ends_a_response_and_is_kept():
     requests = [toy.request((5,), 8, seed) for seed in range(64)]
-    sampler = Sampler(toy.sampler_spec(), np.arange(64) < 8)
+    sampler = Sampler(toy.sampler_spec(), np.arange(64) < 8, toy.CODEC)
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(100.0))
     responses = [response.tokens for response in scheduler.complete(requests)]
     assert {tokens[-1] for tokens in responses if len(tokens) < 8} == {0, 1}
@@ -170,26 +174,30 @@ def test_greedy_decoding_follows_the_likeliest_tokens():
 
 def test_dictated_choices_are_scored_and_their_chances_add_up_to_one():
     request = toy.request(RULES, choices=CHOICES)
-    requests = [dataclasses.replace(request, dictated=choice) for choice in CHOICES]
+    requests = [
+        dataclasses.replace(request, segments=(Choice(CHOICES, choice),)) for choice in CHOICES
+    ]
     responses = toy.sample(toy.sampler_spec(), AGENT, requests, temperature=0.6)
     assert tuple(response.tokens for response in responses) == CHOICES
     for response in responses:
         expected = toy.naive_logprobs(AGENT, request, response.tokens, 0.6)
-        np.testing.assert_allclose(response.logprobs, expected, rtol=0, atol=1e-4)
-    assert sum(np.exp(sum(response.logprobs)) for response in responses) == pytest.approx(1, 1e-5)
+        np.testing.assert_allclose(toy.logprobs_of(response), expected, rtol=0, atol=1e-4)
+    assert sum(np.exp(sum(toy.logprobs_of(response))) for response in responses) == pytest.approx(
+        1, 1e-5
+    )
 
 
 def test_a_lone_choice_needs_no_model():
     (response,) = toy.sample(toy.sampler_spec(), None, [toy.request(RULES, choices=((7, 8, 0),))])
-    assert (response.tokens, response.logprobs) == ((7, 8, 0), (0.0, 0.0, 0.0))
+    assert (response.tokens, response.drawn) == ((7, 8, 0), ())
 
 
 def test_finished_rows_are_refilled_while_requests_wait():
     """With the default round of 16 tokens, and responses of 20 to 200 tokens."""
     limits = np.random.default_rng(0).permutation(np.linspace(20, 200, 32, dtype=int)).tolist()
-    requests = [toy.request((5,), limit, seed) for seed, limit in enumerate(limits)]
+    requests = [toy.request((5, 2 + seed), limit, seed) for seed, limit in enumerate(limits)]
     spec = toy.sampler_spec(page_size=16, round_tokens=16, least_tokens=256)
-    sampler = Sampler(spec, toy.WRITABLE & (np.arange(64) > 1))
+    sampler = Sampler(spec, toy.WRITABLE & (np.arange(64) > 1), toy.CODEC)
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
     assert [len(response.tokens) for response in scheduler.complete(requests)] == limits
     assert scheduler.usage.decoded == sum(limits) - len(limits)
@@ -198,7 +206,7 @@ def test_finished_rows_are_refilled_while_requests_wait():
 
 
 def test_growing_prompts_and_new_policies_compile_a_bounded_number_of_programs():
-    sampler = Sampler(toy.sampler_spec(), toy.WRITABLE)
+    sampler = Sampler(toy.sampler_spec(), toy.WRITABLE, toy.CODEC)
 
     def play(step):
         policies = {f"snapshot_{n}": toy.variables(toy.decoder(), n) for n in range(1 + step // 10)}

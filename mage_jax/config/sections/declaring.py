@@ -5,7 +5,7 @@ from typing import Any
 
 
 def setting(default: Any, doc: str, **limits: Any) -> Any:
-    """A documented field. `limits` are any of `least`, `above`, `most` and `one_of`."""
+    """A documented field. `limits` are `least`, `above`, `most`, `one_of` or `placeholders`."""
     return dataclasses.field(default_factory=lambda: default, metadata={"doc": doc, **limits})
 
 

@@ -1,8 +1,10 @@
-"""The config's sections about credit, the loss and the optimiser."""
+"""The config's sections about credit, the loss, the optimiser and the warm start."""
 
 import dataclasses
 
 from mage_jax.config.sections.declaring import setting
+
+SCRIPTED = "scripted"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,7 @@ class LossSettings:
         least=0,
     )
     kl_weight: float = setting(0.0, "Weight of the KL to the starting model.", least=0)
+    on_reflections: bool = setting(True, "Train on reflections too; off is an ablation.")
     recompute_logprobs: bool = setting(
         False, "Take old log-probabilities from the learner rather than the sampler."
     )
@@ -53,3 +56,18 @@ class OptimizerSettings:
     )
     weight_decay: float = setting(0.01, "AdamW's weight decay.", least=0)
     max_gradient_norm: float = setting(1.0, "The gradient is clipped to this norm.", above=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmStartSettings:
+    steps: int = setting(0, "Supervised steps before step 1; 0 takes none.", least=0)
+    source: str = setting(
+        SCRIPTED,
+        "`scripted` for random play with the game's notes, a JSONL file of chat messages, or a work"
+        " directory whose transcripts to use.",
+    )
+    notes: tuple[str, ...] = setting(
+        (), "The sorts of note that scripted play writes, equally often; by default all the game's."
+    )
+    batch: int = setting(64, "Meta-episodes, or lines of the file, in a step.", least=1, most=65536)
+    learning_rate: float = setting(1e-5, "Its first learning rate, which falls linearly.", above=0)

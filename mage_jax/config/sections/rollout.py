@@ -20,6 +20,9 @@ class RolloutSettings:
     constrained: bool = setting(
         True, "Let the model spell only legal actions, rather than write free text with tags."
     )
+    guided: bool = setting(
+        False, "With `constrained` off: free reasoning, and then a tag that is always valid."
+    )
     temperature: float = setting(1.0, "Sampling temperature in training.", above=0)
     prompt_tokens: int = setting(
         1024, "Longest prompt; the oldest memory is dropped to fit.", least=1, most=2**20

@@ -14,6 +14,14 @@ PAPER_POOL = ("conservative=0.3", "aggressive=0.3", "intermediate=0.4")
 
 _CARDS = ("Jack", "Queen", "King")
 _ACTIONS = ("pass", "bet")
+_MOVE_EVENTS = {f"{mover} {action}." for mover in ("You", "They") for action in _ACTIONS}
+# By whether the player faced a bet.
+_VERBS = {
+    (False, "pass"): "checked",
+    (False, "bet"): "bet",
+    (True, "pass"): "folded",
+    (True, "bet"): "called",
+}
 
 
 class Kuhn(SpielGame):
@@ -51,6 +59,22 @@ class Kuhn(SpielGame):
 
     def opponent(self, name: str) -> Opponent:
         return tables.named(name)
+
+    def notes(self, view: View) -> dict[str, str]:
+        """Only the sort `opponent` tells anything about the opponent."""
+        holding, *rest = view.events
+        moves = [event.removesuffix(".").split() for event in rest if event in _MOVE_EVENTS]
+        theirs = [
+            _VERBS[at > 0 and moves[at - 1][1] == "bet", action]
+            for at, (mover, action) in enumerate(moves)
+            if mover == "They"
+        ]
+        return {
+            "opponent": f"They {', then '.join(theirs) or 'never moved'}.",
+            "card": holding.replace("You hold", "I held"),
+            "seat": f"I moved {'second' if moves and moves[0][0] == 'They' else 'first'}.",
+            "ante": "We each put in a chip.",
+        }
 
     def yardsticks(
         self, pool: Sequence[tuple[Opponent, float]], episodes: int, redeal: bool

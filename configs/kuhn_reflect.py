@@ -1,0 +1,62 @@
+"""Kuhn poker in free text, where a note in English is all that the agent remembers.
+
+    mage-jax train --config=kuhn_reflect --workdir=runs/kuhn_reflect
+
+SmolLM2-135M-Instruct first learns the format from random play, with notes that say what the
+opponent did. Reinforcement learning then has to find out what to do about it. It downloads 270 MB.
+
+`kuhn_reflect:tiny` is the tiny model, whose warm start writes four sorts of note equally often.
+Only one sort is of any use, so it shows whether training improves the notes themselves.
+
+Both run on two CPU cores; docs/results.md has the scores.
+"""
+
+from ml_collections import ConfigDict
+
+import mage_jax
+from mage_jax.errors import unknown
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    if variant not in ("", "tiny"):
+        raise unknown("variant", variant, ["tiny"])
+    config = _tiny() if variant else _smol()
+    config.rollout.update(episodes=2, memory="reflection", constrained=False, guided=True)
+    config.credit.per_episode_baselines = True
+    config.eval.opponents = ()
+
+    # What every prompt shares is computed once, so the instructions go at the start.
+    config.prompts.system = "You play cards."
+    config.prompts.rules = (
+        "{default}\nPut each action between <action> and </action>, and each note between <remark>"
+        " and </remark>."
+    )
+    config.prompts.action = ""
+    config.prompts.reflection = "Write a note."
+    return config
+
+
+def _smol() -> ConfigDict:
+    config = mage_jax.get_config("kuhn_smol")
+    config.steps = config.optimizer.decay_steps = config.eval.every = 50
+    config.warm_start.update(steps=12, batch=256, learning_rate=1e-3, notes=("opponent",))
+    config.rollout.update(prompt_tokens=200, response_tokens=24, temperature=0.7)
+    config.optimizer.learning_rate = 4e-4
+    config.loss.text_entropy_share = 0.0
+    config.sampler.update(rows=256, cache_tokens=16384)
+    config.checkpoint.every = 5
+    return config
+
+
+def _tiny() -> ConfigDict:
+    config = mage_jax.get_config("kuhn_tiny")
+    config.steps = config.optimizer.decay_steps = config.eval.every = 400
+    config.warm_start.update(steps=150, batch=256, learning_rate=3e-3)
+    config.rollout.update(groups=128, prompt_tokens=48, response_tokens=8)
+    config.loss.text_entropy_share = 0.02
+    # A note has no episode signal, so for it the episode advantage is only noise.
+    config.credit.step_weight = 4.0
+    config.loss.entropy_weight = 3.7
+    config.loss.final_entropy_share = 0.3
+    config.optimizer.final_rate_share = 0.3
+    return config

@@ -1,0 +1,169 @@
+"""The forms that a model's reply can take: how to ask for one, how to read it, how to spell it."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+
+from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.errors import UserError
+from mage_jax.rollout import parsing
+from mage_jax.tokens.chat import START_THINKING, Codec
+from mage_jax.tokens.requests import Choice, Forced, Free, Response, Segment, Tokens
+
+Segments = tuple[Segment, ...]
+TAGS = ("<action>", "</action>", "<remark>", "</remark>")
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplyFormat(abc.ABC):
+    """One form of reply. Asking for or spelling one raises `UserError` if it cannot fit."""
+
+    rollout: RolloutSettings
+    codec: Codec
+
+    @abc.abstractmethod
+    def ask_action(self, actions: Sequence[str]) -> Segments: ...
+
+    @abc.abstractmethod
+    def read_action(self, response: Response, actions: Sequence[str]) -> str | None: ...
+
+    @abc.abstractmethod
+    def spell_action(self, action: str) -> Tokens: ...
+
+    @abc.abstractmethod
+    def ask_note(self) -> Segments: ...
+
+    @abc.abstractmethod
+    def read_note(self, response: Response) -> str | None: ...
+
+    @abc.abstractmethod
+    def spell_note(self, note: str) -> Tokens: ...
+
+    def _check_room(self, what: str, tokens: int) -> None:
+        if tokens > (limit := self.rollout.response_tokens):
+            raise UserError(
+                f"{what} takes {tokens} tokens, but rollout.response_tokens is {limit}. Raise it."
+            )
+
+    def _options(self, actions: Sequence[str], ending: Tokens) -> tuple[Tokens, ...]:
+        """Each action with the `ending` that tells "up" from "up, left"."""
+        options = tuple(self.codec.encode(action) + ending for action in actions)
+        if len(set(options)) < len(set(actions)):
+            alike = [a for a, o in zip(actions, options, strict=True) if options.count(o) > 1]
+            raise UserError(
+                f"The model's tokenizer cannot tell the actions {alike} apart, as it lacks some of"
+                " their characters. Spell them otherwise, or use another model."
+            )
+        return options
+
+
+class Listed(ReplyFormat):
+    """`rollout.constrained`: a legal action alone, or a bare note."""
+
+    def ask_action(self, actions: Sequence[str]) -> Segments:
+        options = self._options(actions, self.codec.stop_tokens[:1])
+        self._check_room("An action", max(map(len, options)))
+        return (Choice(options),)
+
+    def read_action(self, response: Response, actions: Sequence[str]) -> str:
+        return next(action for action in actions if self.spell_action(action) == response.tokens)
+
+    def spell_action(self, action: str) -> Tokens:
+        return (*self.codec.encode(action), self.codec.stop_tokens[0])
+
+    def ask_note(self) -> Segments:
+        return (Free(self.rollout.note_tokens),)
+
+    def read_note(self, response: Response) -> str:
+        return self.codec.decode(response.tokens)
+
+    def spell_note(self, note: str) -> Tokens:
+        return self.spell_action(note)[: self.rollout.note_tokens]
+
+
+class Tagged(ReplyFormat):
+    """Free text, in which the model has to write its own tag."""
+
+    def ask_action(self, actions: Sequence[str]) -> Segments:
+        return (Free(self.rollout.response_tokens),)
+
+    def read_action(self, response: Response, actions: Sequence[str]) -> str | None:
+        return self._read(response, "action")
+
+    def spell_action(self, action: str) -> Tokens:
+        tokens = self._spell("action", self.codec.encode(action))
+        self._check_room("An action", len(tokens))
+        return tokens
+
+    def ask_note(self) -> Segments:
+        return (Free(self.rollout.response_tokens),)
+
+    def read_note(self, response: Response) -> str | None:
+        return self._read(response, "remark")
+
+    def spell_note(self, note: str) -> Tokens:
+        tags = len(self._spell("remark", ()))
+        self._check_room("A note", tags + 1)
+        return self._spell("remark", self.codec.encode(note)[: self.rollout.response_tokens - tags])
+
+    def _read(self, response: Response, tag: str) -> str | None:
+        opening = START_THINKING if self.codec.opens_reasoning else ""
+        return parsing.read_tag(opening + self.codec.decode(response.tokens), tag)
+
+    def _spell(self, tag: str, contents: Tokens) -> Tokens:
+        """The pieces are encoded apart, as guidance writes them."""
+        opening = self.codec.encode_reply(f"<{tag}>")[:-1]
+        return (*opening, *contents, *self.codec.encode(f"</{tag}>"), self.codec.stop_tokens[0])
+
+
+class Guided(Tagged):
+    """`rollout.guided`: free reasoning, and then a tag that is completed for the model."""
+
+    def ask_action(self, actions: Sequence[str]) -> Segments:
+        if not actions:
+            return self._reason_then_write("action")
+        options = self._action_options(actions)
+        reserved = self._closing_tokens("<action>") + max(map(len, options))
+        self._check_room("A guided action", reserved + 1)
+        return self._reason("<action>", self.rollout.response_tokens - reserved), Choice(options)
+
+    def read_action(self, response: Response, actions: Sequence[str]) -> str:
+        if not actions:
+            return self._contents(response, "action")
+        return actions[self._action_options(actions).index(response.segment(1))]
+
+    def ask_note(self) -> Segments:
+        return self._reason_then_write("remark")
+
+    def read_note(self, response: Response) -> str:
+        return self._contents(response, "remark")
+
+    def _action_options(self, actions: Sequence[str]) -> tuple[Tokens, ...]:
+        return self._options(actions, (*self.codec.encode("</action>"), self.codec.stop_tokens[0]))
+
+    def _reason(self, tag: str, limit: int) -> Free:
+        return Free(limit, tag, thinking=self.codec.opens_reasoning)
+
+    def _reason_then_write(self, tag: str) -> Segments:
+        """Reasoning gets at most three quarters of the room that the tags leave."""
+        opening, closing = f"<{tag}>", f"</{tag}>"
+        ending = self._closing_tokens(closing) + 1
+        reserved = self._closing_tokens(opening) + ending
+        self._check_room(f"A guided {tag}", reserved + 2)
+        limit = self.rollout.response_tokens
+        reasoning = self._reason(opening, (limit - reserved) * 3 // 4)
+        return reasoning, Free(limit - ending, closing), Forced(self.codec.stop_tokens[:1])
+
+    def _closing_tokens(self, tag: str) -> int:
+        """The most tokens that are forced to end a segment with `tag`."""
+        return len(self.codec.end_of_thinking) + len(self.codec.encode(tag))
+
+    def _contents(self, response: Response, tag: str) -> str:
+        return self.codec.decode(response.segment(1)).partition(f"</{tag}")[0].strip()
+
+
+def reply_format(rollout: RolloutSettings, codec: Codec) -> ReplyFormat:
+    """The format that the config asks for."""
+    if rollout.constrained:
+        return Listed(rollout, codec)
+    return Guided(rollout, codec) if rollout.guided else Tagged(rollout, codec)
