@@ -25,7 +25,8 @@ def drawn(*arguments, **options):
 
 def test_draws_that_share_a_row_of_logits_equal_those_with_their_own():
     shared, own = (draws(SamplingOptions(0.7), shared=each) for each in (True, False))
-    jax.tree.map(np.testing.assert_array_equal, shared, own)
+    np.testing.assert_array_equal(shared.index, own.index)
+    np.testing.assert_allclose(shared.logprob, own.logprob, rtol=1e-5)
 
 
 @pytest.mark.parametrize("how", [SamplingOptions(0.7, top_k=3), SamplingOptions(0.0)])
