@@ -25,23 +25,19 @@ def get_config(variant: str = "") -> ConfigDict:
     config.credit.per_episode_baselines = True
     config.eval.opponents = ()
 
-    # What every prompt shares is computed once, so the instructions go at the start.
-    config.prompts.system = "You play cards."
-    config.prompts.rules = (
-        "{default}\nPut each action between <action> and </action>, and each note between <remark>"
-        " and </remark>."
-    )
-    config.prompts.action = ""
-    config.prompts.reflection = "Write a note."
+    # The warm start teaches the tags, so the prompts need not spend tokens on explaining them.
+    config.prompts.update(system="You play cards.", action="", reflection="Write a note.")
     return config
 
 
 def _smol() -> ConfigDict:
     config = mage_jax.get_config("kuhn_smol")
-    config.steps = config.optimizer.decay_steps = config.eval.every = 50
-    config.warm_start.update(steps=12, batch=256, learning_rate=1e-3, notes=("opponent",))
-    config.rollout.update(prompt_tokens=200, response_tokens=24, temperature=0.7)
-    config.optimizer.learning_rate = 4e-4
+    config.eval.every = config.steps  # Scores the model after its warm start too.
+    config.warm_start.update(steps=8, batch=256, learning_rate=1e-3, notes=("opponent",))
+    # A low temperature keeps stray words rare, and each of those is a branch that costs tokens.
+    config.rollout.update(prompt_tokens=160, response_tokens=24, temperature=0.5)
+    config.optimizer.learning_rate = 3e-4
+    config.learner.row_tokens = 352
     config.loss.text_entropy_share = 0.0
     config.sampler.update(rows=256, cache_tokens=16384)
     config.checkpoint.every = 5

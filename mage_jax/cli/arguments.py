@@ -30,8 +30,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     flags = _make_parser().parse_args(others, argparse.Namespace(overrides=overrides))
     if overrides and flags.command in _WITHOUT_CONFIG:
         raise UserError(f"'{flags.command}' takes a run as it is, so leave out {_OVERRIDE}…")
-    if flags.command == "eval" and flags.workdir is None and flags.config is None:
-        raise UserError("Give 'eval' a --workdir, a --config or both.")
+    if flags.command in ("eval", "prompts") and flags.workdir is None and flags.config is None:
+        raise UserError(f"Give '{flags.command}' a --workdir, a --config or both.")
     return flags
 
 
@@ -60,7 +60,12 @@ def _make_parser() -> argparse.ArgumentParser:
     which = score.add_mutually_exclusive_group()
     which.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
     which.add_argument("--policy", help="a scripted policy, such as random or always_bet")
+    score.add_argument("--transcripts", metavar="FILE", help="save the games to this new file")
     score.add_argument("--json", action="store_true", help=as_json)
+
+    prompts = command("prompts", "Print the exact prompts of one meta-episode of random play.")
+    prompts.add_argument("--workdir", help=workdir)
+    prompts.add_argument("--config", help=f"{config} (default: the run's own)")
 
     league = command(
         "league", "Play the agent, its snapshots and its opponents against each other."

@@ -30,7 +30,15 @@ def run_eval(flags: Namespace) -> None:
     config = _config(flags)
     from mage_jax.evaluating import evaluate
 
-    _print(evaluate(flags.workdir, config=config, step=flags.step, policy=flags.policy), flags)
+    options = {name: getattr(flags, name) for name in ("step", "policy", "transcripts")}
+    _print(evaluate(flags.workdir, config=config, **options), flags)
+
+
+def run_prompts(flags: Namespace) -> None:
+    config = _config(flags)
+    from mage_jax.cli.prompts import print_prompts
+
+    print_prompts(flags.workdir, config)
 
 
 def run_league(flags: Namespace) -> None:

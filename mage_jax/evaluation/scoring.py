@@ -2,17 +2,18 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 from mage_jax.config.settings import Settings
-from mage_jax.evaluation.results import WHOLE_POOL, Evaluation, ScoreRow
+from mage_jax.evaluation.results import WHOLE_POOL, Evaluation, ScoreRow, Total
 from mage_jax.evaluation.statistics import Sample, mean, standard_error
 from mage_jax.evaluation.trials import Play, Trial, control_trials, make_trials
 from mage_jax.games.loading import load_opponent
 from mage_jax.games.protocol import Game, Outcome
 from mage_jax.population.pool import Pool
 from mage_jax.rollout.contestants import NOBODY, Contestant, Model
-from mage_jax.rollout.records import MetaEpisode
+from mage_jax.rollout.records import MetaEpisode, Turn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,7 @@ class _Result:
 
     trial: Trial
     outcomes: Sequence[Outcome]
+    turns: Mapping[int, Sequence[Turn]]  # By episode.
     weight: float
     paired: Sequence[Outcome] = ()  # For a sampled control, the outcomes with the right memory.
 
@@ -35,11 +37,13 @@ def score(
     agent: Contestant,
     pool: Pool,
     held_out: Sequence[Contestant],
+    record: Callable[[Sequence[MetaEpisode]], None] = lambda played: None,
 ) -> Evaluation:
     """Scores `agent` against the weighted `pool` and each of `held_out`, with its memory control.
 
     Args:
       play: Plays matchups, with the weights of all these contestants loaded.
+      record: Is given the meta-episodes that were scored, without those of the control.
     """
 
     def deterministic(player: Contestant) -> bool:
@@ -56,6 +60,7 @@ def score(
         for trial in make_trials(settings, game, agent, each, enumerable and deterministic(each))
     ]
     played = play([trial.matchup for trial in trials])
+    record(played)
     rollout, episodes = settings.rollout, len(trials[0].matchup.starts)
     controls = []
     remembers = (
@@ -66,10 +71,9 @@ def score(
     own = _by_opponent(trials, played, played)
     borrowed = _by_opponent(controls, play([trial.matchup for trial in controls]), played)
 
+    mixes = {WHOLE_POOL: pool} | {each.name: {each: 1.0} for each in opponents if each != NOBODY}
+
     def rows_for(seat: int | None) -> tuple[ScoreRow, ...]:
-        mixes = {WHOLE_POOL: pool} | {
-            each.name: {each: 1.0} for each in opponents if each != NOBODY
-        }
         rows = []
         for name, mix in mixes.items():
             results = _select(own, mix, seat)
@@ -82,7 +86,8 @@ def score(
         scripts = [(load_opponent(game, e.name), w) for e, w in pool.items() if e != NOBODY]
         yardsticks = game.yardsticks(scripts, episodes, rollout.redeal)
     seat_rows = rows_for(0) + rows_for(1) if game.seats == 2 else ()
-    return Evaluation(rows_for(None), seat_rows, yardsticks)
+    totals = tuple(_total(name, _select(own, mix, None)) for name, mix in mixes.items())
+    return Evaluation(rows_for(None), seat_rows, yardsticks, totals)
 
 
 def _no_model_in(pool: Pool) -> bool:
@@ -95,17 +100,26 @@ def _by_opponent(
     results = collections.defaultdict(list)
     for trial, meta in zip(trials, played, strict=True):
         paired = () if trial.origin is None else originals[trial.origin].outcomes
-        results[trial.matchup.opponent].append(_Result(trial, meta.outcomes, trial.weight, paired))
+        turns = collections.defaultdict(list)
+        for turn in meta.turns:
+            turns[turn.episode].append(turn)
+        result = _Result(trial, meta.outcomes, turns, trial.weight, paired)
+        results[trial.matchup.opponent].append(result)
     return results
 
 
 def _select(results: dict[Contestant, list[_Result]], mix: Pool, seat: int | None) -> list[_Result]:
     return [
-        _Result(result.trial, result.outcomes, result.weight * share, result.paired)
+        dataclasses.replace(result, weight=result.weight * share)
         for opponent, share in mix.items()
         for result in results[opponent]
         if seat in (None, result.trial.matchup.seat)
     ]
+
+
+def _total(opponent: str, results: Sequence[_Result]) -> Total:
+    sums = [each.sample(math.fsum(outcome.score for outcome in each.outcomes)) for each in results]
+    return Total(opponent, mean(sums), standard_error(sums))
 
 
 def _row(
@@ -119,6 +133,9 @@ def _row(
     def measure(value: Callable[[Outcome], float]) -> list[Sample]:
         reached = (result for result in results if len(result.outcomes) >= episode)
         return [result.sample(value(result.outcomes[episode - 1])) for result in reached]
+
+    def share_of_turns(holds: Callable[[Turn], bool]) -> float | None:
+        return mean([r.sample(holds(turn)) for r in results for turn in r.turns.get(episode, ())])
 
     scores = measure(lambda outcome: outcome.score)
     passes = [r.sample(any(each.success for each in r.outcomes[:episode])) for r in results]
@@ -142,4 +159,8 @@ def _row(
         control=control,
         gain=None if own is None or control is None else own - control,
         gain_stderr=standard_error(gains),
+        exact=all(result.trial.exact for result in results),
+        invalid_share=share_of_turns(lambda turn: turn.invalid),
+        cut_off_share=share_of_turns(lambda turn: turn.cut_off),
+        memory_dropped_share=share_of_turns(lambda turn: turn.dropped > 0),
     )

@@ -97,10 +97,10 @@
 
   async function showTurns(meta) {
     chosen = meta;
-    const { turns } = JSON.parse((await unpack(`chunk-${meta.chunk}`)).split("\n")[meta.line]);
+    const { turns, notes } = JSON.parse((await unpack(`chunk-${meta.chunk}`)).split("\n")[meta.line]);
     if (chosen !== meta) return; // Another was opened in the meantime.
     const whole = find("whole-prompts").checked;
-    find("turns").replaceChildren();
+    find("turns").replaceChildren(...showNotes(meta, turns, notes));
     turns.forEach((turn, at) => {
       const before = turns[at - 1];
       if (turn.episode !== before?.episode) {
@@ -110,6 +110,31 @@
       find("turns").append(showTurn(turn, whole || !before ? "" : before.prompt));
     });
     find("turns").scrollTop = 0;
+  }
+
+  // Each note beside the episode that it led to. Older transcripts have only the whole reflection.
+  function showNotes(meta, turns, notes) {
+    const rows = turns
+      .filter((turn) => turn.kind === "reflect")
+      .map(({ episode, response }) => {
+        const played = turns.filter((turn) => turn.kind === "play" && turn.episode === episode);
+        return make(
+          "div",
+          "led-to",
+          make("div", "note", make("small", "", "note"), make("pre", "", notes?.[episode - 2] ?? response)),
+          make(
+            "div",
+            "",
+            make("small", "", `led to episode ${episode} `, badge("", meta.scores[episode - 1], "score ")),
+            make("pre", "", played.map((turn) => lastLine(turn.response)).join("\n")),
+          ),
+        );
+      });
+    return rows.length ? [make("section", "notes", ...rows)] : [];
+  }
+
+  function lastLine(text) {
+    return text.trim().split("\n").at(-1).slice(-120);
   }
 
   // Prompts extend each other, so the lines that the one before had too are folded away.

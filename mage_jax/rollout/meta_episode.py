@@ -58,6 +58,14 @@ class MetaEpisodeRunner:
                 yield from player.remember(views[each])
         return MetaEpisode(matchup, tuple(agent.turns), tuple(outcomes), agent.memory)
 
+    def play_without_model(self, matchup: Matchup) -> MetaEpisode:
+        """Plays a matchup in which no seat needs the sampler."""
+        try:
+            request = next(self.play(matchup))
+        except StopIteration as stop:
+            return stop.value
+        raise ValueError(f"'{request.policy}' needs a sampler.")
+
     def fill_seat(
         self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory
     ) -> Player:

@@ -95,9 +95,10 @@ class RunLogger:
         if groups >= 2 * count:
             spaced = [group + (group + index) % 2 for index, group in enumerate(spaced)]
         ours = set(spaced[jax.process_index() :: jax.process_count()])
-        kept = [index for index, meta in enumerate(played) if meta.matchup.group in ours]
-        lines = logs.transcript_lines(
-            step, [played[i] for i in kept], [credits[i] for i in kept], self.session.codec
+        lines = (
+            logs.transcript_line(meta, self.session.codec, step, credit)
+            for meta, credit in zip(played, credits, strict=True)
+            if meta.matchup.group in ours
         )
         name = logs.transcript_name(step, jax.process_index())
         storage.write(self.workdir.transcripts / name, "".join(lines))

@@ -1,6 +1,6 @@
 """Scores a session's agent through its runner, for `eval` and in the course of training."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from mage_jax.evaluation.results import Evaluation
@@ -18,6 +18,7 @@ def score_agent(
     trained: Any,
     agent: Contestant = AGENT,
     absent: Collection[Contestant] = (),
+    record: Callable[[Sequence[MetaEpisode]], None] = lambda played: None,
 ) -> Evaluation:
     """Plays the fixed part of the pool, and the held-out opponents that are not `absent`."""
     settings = session.settings
@@ -28,4 +29,4 @@ def score_agent(
         return runner.play(matchups, policies, session.eval_options)
 
     pool = fixed_part(parse_pool(settings.population.opponents))
-    return score(play, settings, session.game, agent, pool, opponents)
+    return score(play, settings, session.game, agent, pool, opponents, record)

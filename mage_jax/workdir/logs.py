@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
@@ -53,36 +53,37 @@ def rewind_transcripts(folder: epath.Path, step: int) -> None:
             path.unlink()
 
 
-def transcript_lines(
-    step: int, played: Sequence[MetaEpisode], credits: Sequence[Credit], codec: Codec
-) -> Iterator[str]:
-    for meta, credit in zip(played, credits, strict=True):
-        turns = [
-            {
-                "episode": turn.episode,
-                "kind": turn.kind,
-                "anchor": turn.anchor,
-                "prompt": codec.decode(turn.request.prompt),
-                "response": codec.decode(turn.response.tokens),
-                "reward": turn.reward,
-                "penalty": turn.penalty,
-                "invalid": turn.invalid,
-                "cut_off": turn.cut_off,
-                "return": float(credit.returns[index]),
-                "advantage": float(credit.advantages[index]),
-            }
-            for index, turn in enumerate(meta.turns)
-        ]
-        matchup = meta.matchup
-        yield to_line(
-            {
-                "step": step,
-                "group": matchup.group,
-                "opponent": matchup.opponent.name,
-                "seat": matchup.seat,
-                "scores": [outcome.score for outcome in meta.outcomes],
-                "successes": [outcome.success for outcome in meta.outcomes],
-                "notes": [each.note for each in meta.memory],
-                "turns": turns,
-            }
-        )
+def transcript_line(
+    meta: MetaEpisode, codec: Codec, step: int | None = None, credit: Credit | None = None
+) -> str:
+    """A meta-episode as a line of JSON. One from an evaluation has no step and no credit."""
+    turns: list[dict[str, Any]] = [
+        {
+            "episode": turn.episode,
+            "kind": turn.kind,
+            "anchor": turn.anchor,
+            "prompt": codec.decode(turn.request.prompt),
+            "response": codec.decode(turn.response.tokens),
+            "reward": turn.reward,
+            "penalty": turn.penalty,
+            "invalid": turn.invalid,
+            "cut_off": turn.cut_off,
+        }
+        for turn in meta.turns
+    ]
+    if credit:
+        for turn, value, advantage in zip(turns, credit.returns, credit.advantages, strict=True):
+            turn |= {"return": float(value), "advantage": float(advantage)}
+    matchup = meta.matchup
+    return to_line(
+        {
+            "step": step,
+            "group": matchup.group,
+            "opponent": matchup.opponent.name,
+            "seat": matchup.seat,
+            "scores": [outcome.score for outcome in meta.outcomes],
+            "successes": [outcome.success for outcome in meta.outcomes],
+            "notes": [each.note for each in meta.memory],
+            "turns": turns,
+        }
+    )

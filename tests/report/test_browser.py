@@ -108,6 +108,12 @@ def test_each_turn_shows_its_prompt_response_reward_and_advantage(tab):
     tab.uncheck("#whole-prompts")
 
 
+def test_a_note_stands_beside_the_episode_that_it_led_to(tab):
+    choose(tab, outcome="scored more at the end")
+    sides = tab.locator(".led-to > div")
+    expect(sides).to_have_text(["noteBluff.", "led to episode 2 score +2I learned."])
+
+
 def test_markup_stays_text_wherever_it_comes_from(tab):
     choose(tab, opponent=MARKUP)
     last = tab.locator("article").last

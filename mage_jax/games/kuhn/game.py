@@ -61,7 +61,7 @@ class Kuhn(SpielGame):
         return tables.named(name)
 
     def notes(self, view: View) -> dict[str, str]:
-        """Only the sort `opponent` tells anything about the opponent."""
+        """Only the sort `opponent`, which gives their first move, tells anything about them."""
         holding, *rest = view.events
         moves = [event.removesuffix(".").split() for event in rest if event in _MOVE_EVENTS]
         theirs = [
@@ -70,7 +70,7 @@ class Kuhn(SpielGame):
             if mover == "They"
         ]
         return {
-            "opponent": f"They {', then '.join(theirs) or 'never moved'}.",
+            "opponent": f"They {theirs[0] if theirs else 'never moved'}.",
             "card": holding.replace("You hold", "I held"),
             "seat": f"I moved {'second' if moves and moves[0][0] == 'They' else 'first'}.",
             "ante": "We each put in a chip.",
