@@ -17,6 +17,7 @@ from mage_jax import training
 from mage_jax.config.checking import freeze, to_config
 from mage_jax.config.settings import Settings
 from mage_jax.devices.allocator import keep_freed_memory
+from mage_jax.devices.kernels import make_ready
 from mage_jax.devices.placement import place
 from mage_jax.devices.startup import start_up
 from mage_jax.forest import Forest
@@ -155,7 +156,7 @@ def _weights(job: Job, values: dict[str, Any]) -> ModelWeights:
     spec = pretrained_spec(files, settings.model.thinking)
     devices = (jax.devices(), jax.local_devices())
     placement = place(settings, spec.architecture, spec.chat.stop_tokens, *devices)
-    return ModelWeights(settings, files, Codec(spec.chat), placement)
+    return ModelWeights(settings, files, Codec(spec.chat), make_ready(placement, training=True))
 
 
 def _adapter(settings: Settings, trained: Any) -> dict[str, list]:

@@ -8,6 +8,7 @@ from mage_jax.config.settings import Settings
 from mage_jax.devices import cards, roofline, slices
 from mage_jax.devices.memory import Plan, make_plan
 from mage_jax.devices.placement import Placement, place
+from mage_jax.models.attention import NO_KERNEL
 from mage_jax.models.spec import architecture_of
 from mage_jax.session.opening import open_session
 
@@ -23,8 +24,17 @@ def plan(config: ConfigDict, topology: str) -> Plan:
 
 def place_on(settings: Settings, topology: str) -> Placement:
     """The placement on described devices. It needs `start_up(described=True)`."""
-    devices, host = (cards if cards.names_cards(topology) else slices).describe(topology)
-    return place(settings, architecture_of(settings.model), (0,), devices, host)
+    on_cards, architecture = cards.names_cards(topology), architecture_of(settings.model)
+    devices, host = (cards if on_cards else slices).describe(topology)
+    placement = place(settings, architecture, (0,), devices, host, _limit(topology))
+    if not on_cards or settings.model.attention == "plain":
+        return placement
+    # cuDNN needs a card, so this plans for the attention that would replace it.
+    return dataclasses.replace(
+        placement,
+        learner=dataclasses.replace(placement.learner, attention=NO_KERNEL),
+        sampler=dataclasses.replace(placement.sampler, attention=NO_KERNEL),
+    )
 
 
 def _limit(topology: str) -> int:

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from mage_jax import seeds
 from mage_jax.credit.advantages import assign_credit
 from mage_jax.devices import hosts
+from mage_jax.devices.startup import caching_programs
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.learning.minibatches import make_examples, minibatches
 from mage_jax.learning.packing import Example
@@ -62,7 +63,7 @@ def take_step(run: TrainingRun) -> tuple[list[MetaEpisode], list[list[Example]]]
         order = seeds.derive(settings.seed, "minibatches", step)
         examples = make_examples(played, credits, settings.loss.on_reflections, order)
         batches = minibatches(examples, settings.learner, run.learner.rows.tokens, order)
-    with timed("update"):
+    with timed("update"), caching_programs():
         row = run.learner.learn(batches, rates_at(step, settings))
     with timed("logging"):
         run.check_lock()

@@ -14,6 +14,8 @@ from mage_jax.models import sharding, weights
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
 from mage_jax.rollout.records import Turn
+from mage_jax.sampling.backends import gpu
+from mage_jax.sampling.backends.choosing import choose_backend
 from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.programs import SamplerSpec
 from mage_jax.sampling.sampler import Sampler
@@ -36,6 +38,7 @@ ARCHITECTURE = Architecture(
 WRITABLE = np.arange(64) < 60  # The output matrix has more rows than the tokenizer has tokens.
 STOP_TOKENS = (0, 1)
 LORA_RANK, LORA_ALPHA = 2, 3.0
+GPU_BACKENDS = [gpu.InPlace(), *[gpu.Triton(interpret=True)] * gpu.has_triton()]
 
 
 def _codec():
@@ -59,15 +62,13 @@ def decoder(architecture=ARCHITECTURE, **fields):
     return Decoder(architecture, **{"mesh": mesh(), "lora_alpha": LORA_ALPHA} | fields)
 
 
-def sampler_spec(model=None, **changes):
+def sampler_spec(model=None, backend=None, **changes):
     """Buckets so coarse that most tests share one program for prefill and one for decoding."""
     sizes = {"page_size": 1, "pages": 512, "rows": 8, "sequence_tokens": 256, "round_tokens": 4}
     buckets = {"prefill_rows": 4, "row_tokens": 16, "least_rows": 8, "least_tokens": 64}
     model = model or decoder()
-    layout = {"piecewise": model.mesh.size == 1 and "paged_kernel" not in changes}
-    return SamplerSpec(
-        model, SamplerShapes(**sizes | buckets | layout | changes), "auto", STOP_TOKENS
-    )
+    shapes = SamplerShapes(**sizes | buckets | changes)
+    return SamplerSpec(model, shapes, "auto", STOP_TOKENS, backend or choose_backend(model, "auto"))
 
 
 def sample(programs, arrays, requests, temperature=1.0):

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import Placement
@@ -14,17 +15,18 @@ from mage_jax.learning.gradient import Constants
 from mage_jax.models import sharding, weights
 from mage_jax.models.decoder import Decoder, Variables
 from mage_jax.sampling import programs
-from mage_jax.sampling.cache import Queries, cache_layout
+from mage_jax.sampling.cache import Queries
 from mage_jax.sampling.drawing import SamplingOptions
 
 _CHOICE_WIDTH = 16
 
 
 def lower_all(settings: Settings, placement: Placement) -> dict[str, jax.stages.Lowered]:
+    sampler = placement.sampler.replicas[0]
     return {
         "update": lower_update(settings, placement),
-        "prefill": lower_prefill(placement.sampler),
-        "decode": lower_decode(placement.sampler),
+        "prefill": lower_prefill(sampler),
+        "decode": lower_decode(sampler),
         "weight copy": placement.recast("params").lower(_copied_params(placement)),
     }
 
@@ -83,30 +85,33 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
     return update.update.lower(learner, settings.optimizer, state, constants, batch, rates)
 
 
+def decoding_layout(sampler: programs.SamplerSpec) -> Variables:
+    """The policy's weights as the decode program takes them."""
+    return sampler.backend.for_decoding(sampler.decoder, {"": policy_layout(sampler.decoder)})("")
+
+
 def lower_prefill(sampler: programs.SamplerSpec) -> jax.stages.Lowered:
     decoder, shapes = sampler.decoder, sampler.shapes
     context = shapes.prefill_context(shapes.pages_for(shapes.sequence_tokens))
     width = shapes.context_bucket(context, shapes.row_tokens)
-    rows = _queries(decoder, shapes.prefill_rows, shapes.row_tokens, width)
-    cache = cache_layout(decoder, shapes)
-    return programs.prefill.lower(sampler, policy_layout(decoder), cache, rows)
+    rows = _queries(shapes.prefill_rows, shapes.row_tokens, width)
+    return programs.prefill.lower(sampler, policy_layout(decoder), sampler.cache_layout, rows)
 
 
 def lower_decode(sampler: programs.SamplerSpec) -> jax.stages.Lowered:
     decoder, shapes = sampler.decoder, sampler.shapes
-    width = shapes.decode_context(shapes.pages_for(shapes.sequence_tokens))
-    queries = _queries(decoder, shapes.rows, 1, width)
-    uniforms = _replicated(decoder, jnp.float32, shapes.round_tokens, shapes.rows, 1)
+    queries = _queries(shapes.rows, 1, shapes.pages_for(shapes.sequence_tokens))
+    uniforms: Any = np.zeros((shapes.round_tokens, shapes.rows, 1), np.float32)
     rows = programs.Decoding(queries, queries.tokens, uniforms)
     writable = _replicated(decoder, bool, decoder.architecture.vocabulary)
-    cache = cache_layout(decoder, shapes)
-    return programs.decode.lower(
-        sampler, policy_layout(decoder), cache, rows, writable, SamplingOptions(1.0)
-    )
+    variables, options = decoding_layout(sampler), SamplingOptions(1.0)
+    return programs.decode.lower(sampler, variables, sampler.cache_layout, rows, writable, options)
 
 
-def _queries(decoder: Decoder, rows: int, length: int, width: int) -> Queries:
-    tokens, pages = (_replicated(decoder, jnp.int32, rows, size) for size in (length, width))
+def _queries(rows: int, length: int, width: int) -> Queries:
+    """NumPy arrays, as the scheduler passes. With any others it would compile its own program."""
+    tokens: Any = np.zeros((rows, length), np.int32)
+    pages: Any = np.zeros((rows, width), np.int32)
     return Queries(tokens, tokens, tokens, pages, pages)
 
 

@@ -1,5 +1,6 @@
 """Adds up a chip's memory: all that stays resident, and the temporaries of the largest program."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -15,17 +16,17 @@ from mage_jax.config.settings import Settings
 from mage_jax.devices import lowering
 from mage_jax.devices.placement import Placement
 from mage_jax.devices.roofline import Estimate, device_bytes
+from mage_jax.devices.startup import caching_programs
 from mage_jax.errors import UserError
 from mage_jax.learning import update
 from mage_jax.models.architecture import Architecture
 from mage_jax.population.pool import outsiders, parse_pool
 from mage_jax.rollout.contestants import SNAPSHOTS
-from mage_jax.sampling.cache import cache_layout
 
 _REMEDIES = {
     "training state": "use more chips, or LoRA (model.lora_rank)",
     "starting model": "use more chips, or without LoRA set loss.kl_weight=0",
-    "sampler's weights": "use hosts with more chips, or a smaller model",
+    "sampler's weights": "set sampler.replicas=1, or use hosts with more chips or a smaller model",
     "opponents' weights": "lower population.active_snapshots",
     "KV cache": "lower sampler.rows or sampler.cache_tokens",
     "update": "turn on learner.remat, lower learner.rows_per_device or learner.logit_chunk, or"
@@ -110,17 +111,24 @@ def make_plan(settings: Settings, placement: Placement, limit_bytes: int) -> Pla
     pool = parse_pool(settings.population.opponents)
     population = settings.population
     snapshots = min(population.active_snapshots, population.capacity) if SNAPSHOTS in pool else 0
+    decoding = lowering.decoding_layout(sampler)
+    # Where decoding takes its layers one by one, they are a second copy.
+    held = {
+        name: device_bytes(tree) + ("layers" not in decoding[name]) * device_bytes(tree["layers"])
+        for name, tree in policy.items()
+    }
     resident = {
         "training state": device_bytes(update.state_layout(placement.learner, settings.optimizer)),
         "starting model": device_bytes(lowering.constants_layout(placement).starting),
-        "sampler's weights": device_bytes(policy),
-        "opponents' weights": snapshots * device_bytes(policy[placement.learner.collection])
-        + len(outsiders(settings)) * device_bytes(policy["params"]),
-        "KV cache": device_bytes(cache_layout(sampler.decoder, shapes)),
+        "sampler's weights": sum(held.values()),
+        "opponents' weights": snapshots * held[placement.learner.collection]
+        + len(outsiders(settings)) * held["params"],
+        "KV cache": device_bytes(sampler.cache_layout),
     }
     temporaries, seconds = {}, {}
     for name, lowered in lowering.lower_all(settings, placement).items():
-        temporaries[name], seconds[name] = _compile(lowered)
+        with caching_programs() if name == "update" else contextlib.nullcontext():
+            temporaries[name], seconds[name] = _compile(lowered)
     return Plan(limit_bytes, resident, temporaries, seconds, shapes.full_rows * placement.samplers)
 
 

@@ -17,9 +17,13 @@ from mage_jax.learning.packing import RowShape
 from mage_jax.models import attention, sharding, weights
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
+from mage_jax.sampling.backends.choosing import choose_backend
 from mage_jax.sampling.programs import SamplerSpec
 from mage_jax.sampling.shapes import choose_shapes, is_slow
 from mage_jax.tokens.requests import Tokens
+
+# Of a device's memory, for a whole copy of the weights. The rest is for the cache and the learner.
+_WEIGHTS_SHARE = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,22 +44,16 @@ class Placement:
         return _recast(self.learner.decoder, self.sampler.decoder, collection)
 
     def to_sampler(self, collection: str, tree: Any) -> Any:
-        """This host's tensor-parallel copy of the learner's weights. All hosts call it together."""
-        sampler = self.sampler.decoder
-        layout = weights.layout(sampler, collection, sampler.dtype)
-        everywhere = self.recast(collection)(tree)
-        return jax.tree.map(
-            lambda array, local: jax.make_array_from_single_device_arrays(
-                local.shape, local.sharding, [shard.data for shard in array.addressable_shards]
-            ),
-            everywhere,
-            layout,
-        )
+        """The learner's weights, copied to each of this host's replicas. All hosts call it."""
+        meshes = (self.sampler.decoder.mesh, *self.sampler.other_meshes)
+        devices = [device for mesh in meshes for device in mesh.devices.flat]
+        host = sharding.make_mesh(devices, len(meshes), 1, meshes[0].size)
+        return sharding.part_on(host, self.recast(collection)(tree))
 
 
 @functools.cache
 def _recast(learner: Decoder, sampler: Decoder, collection: str) -> Any:
-    """Reshards onto a mesh that has each host's devices as one copy of the sampler's mesh."""
+    """Reshards onto a mesh that holds each replica of each host along its `data` axis."""
     devices, local = list(learner.mesh.devices.flat), sampler.mesh.size
     copies = sampler.clone(mesh=sharding.make_mesh(devices, len(devices) // local, 1, local))
     return jax.jit(
@@ -70,12 +68,14 @@ def place(
     stop_tokens: Tokens,
     devices: Sequence[jax.Device],
     local_devices: Sequence[jax.Device],
+    device_bytes: int | None = None,
 ) -> Placement:
     """Decides the meshes, the type of the arithmetic and the shapes of every program.
 
     Args:
       devices: Those of all hosts, for the learner.
       local_devices: This host's, for its sampler.
+      device_bytes: The memory of each, if they are only described.
     """
     model, learner = settings.model, settings.learner
     mesh = _training_mesh(settings.mesh, devices)
@@ -93,12 +93,35 @@ def place(
     temperature = settings.rollout.temperature
     learner_spec = LearnerSpec(decoder, settings.loss, temperature, model.attention, rows.chunk)
 
-    local_mesh = sharding.make_mesh(local_devices, 1, 1, len(local_devices))
-    sampler = decoder.clone(mesh=local_mesh, remat=False)
-    sampler_spec = SamplerSpec(
-        sampler, choose_shapes(settings, sampler), model.attention, stop_tokens
+    ordered = sorted(local_devices, key=lambda device: device.id)
+    size = len(ordered) // _replicas(settings, decoder, ordered, device_bytes)
+    first, *others = (
+        sharding.make_mesh(ordered[at : at + size], 1, 1, size)
+        for at in range(0, len(ordered), size)
     )
+    sampler = decoder.clone(mesh=first, remat=False)
+    shapes = choose_shapes(settings, sampler, 1 + len(others))
+    backend = choose_backend(sampler, model.attention)
+    sampler_spec = SamplerSpec(sampler, shapes, model.attention, stop_tokens, backend, (*others,))
     return Placement(learner_spec, rows, sampler_spec)
+
+
+def _replicas(
+    settings: Settings, decoder: Decoder, devices: Sequence[jax.Device], device_bytes: int | None
+) -> int:
+    """How many copies of the model sample on this host. A CPU states no limit, and gets one."""
+    if wanted := settings.sampler.replicas:
+        if len(devices) % wanted:
+            raise UserError(
+                f"sampler.replicas is {wanted}, which does not divide a host's {len(devices)}"
+                " devices."
+            )
+        return wanted
+    limit = device_bytes or (devices[0].memory_stats() or {}).get("bytes_limit", 0)
+    if not limit:
+        return 1
+    size = sum(leaf.size for leaf in jax.tree.leaves(weights.layout(decoder, "params")))
+    return len(devices) if size * decoder.dtype.itemsize <= _WEIGHTS_SHARE * limit else 1
 
 
 def _training_mesh(sizes: MeshSettings, devices: Sequence[jax.Device]) -> Mesh:

@@ -10,7 +10,6 @@ from mage_jax.config.settings import Settings
 from mage_jax.devices import lowering
 from mage_jax.devices.placement import Placement
 from mage_jax.models.architecture import Architecture
-from mage_jax.sampling.cache import cache_layout
 from mage_jax.sampling.programs import SamplerSpec
 
 # The makers' GB/s and dense bfloat16 TFLOP/s, by part of the device's name. The first match counts.
@@ -66,7 +65,7 @@ def device_bytes(layout: Any) -> int:
 def decode_bytes(sampler: SamplerSpec, live_tokens: int) -> int:
     """A device's share of the weights, and of `live_tokens` of cache: the least that it reads."""
     shapes = sampler.shapes
-    token = device_bytes(cache_layout(sampler.decoder, shapes)) // (shapes.pages * shapes.page_size)
+    token = device_bytes(sampler.cache_layout) // (shapes.pages * shapes.page_size)
     return device_bytes(lowering.policy_layout(sampler.decoder)) + live_tokens * token
 
 

@@ -11,8 +11,10 @@ from typing import Any
 
 import fsspec.config
 import jax
+from jax.sharding import Mesh
 
 from mage_jax.devices import machine
+from mage_jax.models import sharding
 from mage_jax.models.hub import cache_folder
 
 _LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
@@ -42,13 +44,14 @@ def start_up(shared_cache: os.PathLike | None = None, described: bool = False) -
     _use_compilation_cache(shared_cache)
 
 
-def keep_programs_off_disk() -> None:
-    """Writes no more programs to the compilation cache, apart from those in `caching_programs`.
+def protect_chips(sampler: Mesh) -> None:
+    """If the sampler has only some of a TPU's chips, caches only within `caching_programs`.
 
-    On a TPU, reading one back for chips that do not include chip 0 can halt their cores
+    Reading a program back for chips that do not include chip 0 can halt their cores
     (jax-ml/jax#38004). What was never written is never read.
     """
-    jax.config.update(_LEAST_SECONDS, math.inf)
+    if sharding.platform(sampler) == "tpu" and sampler.size < jax.device_count():
+        jax.config.update(_LEAST_SECONDS, math.inf)
 
 
 @contextlib.contextmanager

@@ -1,9 +1,10 @@
 """Attention under a prefix-tree mask, with a back end for each kind of device."""
 
+import contextlib
 import functools
-import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from unittest import mock
 
 import chex
 import jax
@@ -18,7 +19,9 @@ from mage_jax.models.products import softmax_product
 Backend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 KERNEL_MULTIPLE = 128  # The accelerators' kernels take lengths in multiples of this.
-_CPU_BLOCK, _MOST_CPU_BLOCKS = 128, 8  # Each block is compiled by itself.
+NO_KERNEL = "no kernel"  # What replaces `auto` where a kernel fails.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 512
+_MOST_BLOCKS = 8  # Each block is compiled by itself.
 
 
 def tree_mask(nodes: jax.Array, ends: jax.Array) -> jax.Array:
@@ -84,10 +87,8 @@ def blocked(
     grouped = grouped.transpose(0, 2, 3, 1, 4)
     keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     bias = jnp.where(mask, 0.0, -1e30)
-    step = math.ceil(length / min(math.ceil(length / _CPU_BLOCK), _MOST_CPU_BLOCKS))
     blocks = []
-    for start in range(0, length, step):
-        block, seen = slice(start, start + step), slice(start + step if causal else None)
+    for block, seen in _blocks(length, _CPU_BLOCK, causal):
         asking = grouped[..., block, :]
         flat = asking.reshape(rows, kv_heads, -1, size)
         mixed = softmax_product(flat, keys[:, :, seen], values[:, :, seen], bias[:, block, seen])
@@ -95,11 +96,43 @@ def blocked(
     return jnp.concatenate(blocks, axis=3).transpose(0, 3, 1, 2, 4).reshape(queries.shape)
 
 
-def fused(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
-    """cuDNN's flash attention, which takes the mask as a dense bias."""
-    return jax.nn.dot_product_attention(
-        queries, keys, values, mask=mask[:, None], implementation="cudnn"
-    )
+def in_blocks(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, causal: bool = False
+) -> jax.Array:
+    """For an accelerator without a kernel: `plain` on blocks of queries, whose scores fit.
+
+    The backward pass computes each block's scores again. For `causal`, see `blocked`.
+    """
+    blocks = [
+        jax.checkpoint(plain)(
+            queries[:, block], keys[:, seen], values[:, seen], mask[:, block, seen]
+        )
+        for block, seen in _blocks(queries.shape[1], _ACCELERATOR_BLOCK, causal)
+    ]
+    return jnp.concatenate(blocks, axis=1)
+
+
+def _blocks(length: int, least: int, causal: bool) -> Iterator[tuple[slice, slice]]:
+    """Each block's queries, and the keys that they may see."""
+    step = math.ceil(length / min(math.ceil(length / least), _MOST_BLOCKS))
+    for start in range(0, length, step):
+        yield slice(start, start + step), slice(start + step if causal else None)
+
+
+def fused(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, causal: bool = False
+) -> jax.Array:
+    """cuDNN's flash attention, with the mask as a dense bias. For `causal`, see `blocked`."""
+    with _constant_bias() if causal else contextlib.nullcontext():
+        return jax.nn.dot_product_attention(
+            queries, keys, values, mask=mask[:, None], is_causal=causal, implementation="cudnn"
+        )
+
+
+def _constant_bias() -> contextlib.AbstractContextManager:
+    """Before 0.12.2, JAX asks cuDNN for a mask's gradient, and has no public way to decline it."""
+    target = "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias"
+    return mock.patch(target, lambda *_: False, create=True)
 
 
 def splash(
@@ -147,40 +180,27 @@ def fastest(
     *,
     mesh: Mesh,
     causal: bool = False,
+    kernels: bool = True,
 ) -> jax.Array:
-    """The device's own kernel if it takes these shapes, else `plain`."""
+    """The device's own kernel if it takes these shapes, else the best that XLA alone can do."""
     platform, size = sharding.platform(mesh), queries.shape[-1]
-    backend: Backend = plain
-    if platform == "cpu" and queries.dtype == jnp.float32:
-        backend = functools.partial(blocked, causal=causal)
-    elif all(length % KERNEL_MULTIPLE == 0 for length in mask.shape[1:]):
-        if platform == "tpu" and size % 64 == 0:
-            backend = per_device(splash, mesh, keys.shape[2])
-        elif platform == "gpu" and queries.dtype == jnp.bfloat16 and _cudnn_takes(size):
-            backend = per_device(fused, mesh, keys.shape[2])
+    kernels = kernels and all(length % KERNEL_MULTIPLE == 0 for length in mask.shape[1:])
+    backend: Backend = functools.partial(in_blocks, causal=causal)
+    if platform == "cpu":
+        exact = queries.dtype == jnp.float32
+        backend = functools.partial(blocked, causal=causal) if exact else plain
+    elif kernels and platform == "tpu" and size % 64 == 0:
+        backend = per_device(splash, mesh, keys.shape[2])
+    elif kernels and platform == "gpu" and queries.dtype == jnp.bfloat16:
+        backend = per_device(functools.partial(fused, causal=causal), mesh, keys.shape[2])
     return backend(queries, keys, values, mask)
 
 
-@functools.cache
-def _cudnn_takes(head_size: int) -> bool:
-    """What cuDNN accepts depends on the card and on its version, so try a small case."""
-    queries, keys = (
-        jax.ShapeDtypeStruct((2, KERNEL_MULTIPLE, heads, head_size), jnp.bfloat16)
-        for heads in (4, 2)
-    )
-    mask = jax.ShapeDtypeStruct((2, KERNEL_MULTIPLE, KERNEL_MULTIPLE), bool)
-    gradient = jax.grad(lambda *inputs: fused(*inputs).sum(), argnums=(0, 1, 2))
-    try:
-        jax.jit(gradient).lower(queries, keys, keys, mask).compile()
-    except (RuntimeError, ValueError) as error:
-        logging.getLogger(__name__).warning("Using plain attention, as cuDNN refused: %s", error)
-        return False
-    return True
-
-
 def choose_backend(name: str, mesh: Mesh, causal: bool = False) -> Backend:
-    """The back end for the config field `model.attention`. For `causal`, see `blocked`."""
-    return plain if name == "plain" else functools.partial(fastest, mesh=mesh, causal=causal)
+    """The back end for a value of `model.attention` or `NO_KERNEL`. For `causal`, see `blocked`."""
+    if name == "plain":
+        return plain
+    return functools.partial(fastest, mesh=mesh, causal=causal, kernels=name != NO_KERNEL)
 
 
 def over_forest(decoder: Decoder, name: str, ends: jax.Array, depths: jax.Array) -> Attend:

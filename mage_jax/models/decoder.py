@@ -185,7 +185,7 @@ class Decoder(nn.Module):
     @nn.nowrap
     def _layers(self, carry: _Carry, rotations: list[rotary.Rotation], attend: Attend) -> _Carry:
         fields = (self.architecture, self.mesh, self.lora_rank, self.lora_alpha, attend)
-        if self.has_variable("params", "layers_0"):  # See `weights.unstack`.
+        if self.has_variable("params", "layers_0"):  # See `weights.split_layers` and `unstack`.
             for index in range(self.architecture.layers):
                 unstacked = Layer(*fields, name=f"layers_{index}")
                 carry, _ = unstacked(carry, jnp.int32(index), rotations)

@@ -1,6 +1,7 @@
 """Where each axis of a weight or an activation lives on a data × FSDP × tensor mesh."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -39,6 +40,19 @@ def replicated(mesh: Mesh) -> NamedSharding:
 def by_rows(x: jax.Array, mesh: Mesh) -> jax.Array:
     """Keeps activations split by row, so that FSDP gathers the weights and not the other way."""
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(ROWS)))
+
+
+def part_on(mesh: Mesh, tree: Any) -> Any:
+    """Arrays that are repeated over a larger mesh's `data` axis, as they lie on `mesh`. No copy."""
+
+    def part(array: Any) -> jax.Array:
+        there = [
+            each.data for each in array.addressable_shards if each.device in mesh.local_devices
+        ]
+        where = NamedSharding(mesh, array.sharding.spec)
+        return jax.make_array_from_single_device_arrays(array.shape, where, there)
+
+    return jax.tree.map(part, tree)
 
 
 def platform(mesh: Mesh) -> str:

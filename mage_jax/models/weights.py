@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from mage_jax.models import sharding
 from mage_jax.models.decoder import Decoder, Variables
@@ -47,6 +48,31 @@ def random_weights(decoder: Decoder, collection: str, seed: int, dtype: Any = jn
         return jax.tree.map(lambda weight: weight.astype(dtype), weights)
 
     return jax.jit(create, out_shardings=shardings(layout(decoder, collection)))(seed)
+
+
+def split_layers(decoder: Decoder, collection: str, tree: Any) -> Any:
+    """`params` or `adapter` with a copy of each layer in arrays of its own. It takes a layout too.
+
+    A scan would copy each layer out of the stack at every use.
+    """
+    split, stacks = _splitter(decoder, collection), tree["layers"]
+    is_layout = isinstance(jax.tree.leaves(stacks)[0], jax.ShapeDtypeStruct)
+    layers = split.eval_shape(stacks) if is_layout else split(stacks)
+    rest = {name: value for name, value in tree.items() if name != "layers"}
+    return rest | {f"layers_{index}": layer for index, layer in enumerate(layers)}
+
+
+@functools.cache
+def _splitter(decoder: Decoder, collection: str) -> Any:
+    where = jax.tree.map(
+        lambda stack: NamedSharding(decoder.mesh, PartitionSpec(*stack.sharding.spec[1:])),
+        layout(decoder, collection)["layers"],
+    )
+    layers = range(decoder.architecture.layers)
+    return jax.jit(
+        lambda stacks: [jax.tree.map(operator.itemgetter(index), stacks) for index in layers],
+        out_shardings=[where for _ in layers],
+    )
 
 
 def unstack(decoder: Decoder, variables: Variables) -> Variables:

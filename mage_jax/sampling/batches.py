@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mage_jax.forest import Forest, bucket
-from mage_jax.sampling.cache import Queries
+from mage_jax.sampling.cache import CacheBackend, Queries
 from mage_jax.sampling.shapes import SamplerShapes
 from mage_jax.tokens.requests import Tokens
 
@@ -43,7 +43,7 @@ class _QueryRow:
 
 
 def prefill_batches(
-    spans: Sequence[Span], shapes: SamplerShapes
+    spans: Sequence[Span], shapes: SamplerShapes, backend: CacheBackend
 ) -> Iterator[tuple[Queries, list[int]]]:
     """Cuts spans, sorted by their pages, into calls.
 
@@ -51,14 +51,16 @@ def prefill_batches(
     """
     rows = list(_prefill_rows(spans, shapes))
     while rows:
-        count, length = _call_shape(rows, shapes)
+        count, length = _call_shape(rows, shapes, backend)
         call, rows = rows[:count], rows[count:]
         width = shapes.context_bucket(max(len(row.forest) for row in call), length)
         finals = [index * length + at for index, row in enumerate(call) for at in row.finals]
         yield _stack(call, count, length, width), finals
 
 
-def _call_shape(rows: Sequence[_QueryRow], shapes: SamplerShapes) -> tuple[int, int]:
+def _call_shape(
+    rows: Sequence[_QueryRow], shapes: SamplerShapes, backend: CacheBackend
+) -> tuple[int, int]:
     """How many of `rows` go in the next call, and their padded length."""
 
     def longest(count: int) -> int:
@@ -68,7 +70,7 @@ def _call_shape(rows: Sequence[_QueryRow], shapes: SamplerShapes) -> tuple[int, 
     count = 1 << (most.bit_length() - 1)  # Rounded down, so that no row is all padding.
     length = shapes.query_bucket(longest(count))
     # Long contexts leave rows short. More of those fit in a call, if they are read one by one.
-    while shapes.piecewise and 2 * count <= len(rows):
+    while backend.row_by_row and 2 * count <= len(rows):
         shorter = bucket(longest(2 * count), shapes.least_tokens)
         if 2 * count * shorter > shapes.prefill_rows * shapes.row_tokens:
             break
@@ -95,7 +97,7 @@ def _prefill_rows(spans: Sequence[Span], shapes: SamplerShapes) -> Iterator[_Que
         yield row
 
 
-def decode_batch(spans: Sequence[Span], shapes: SamplerShapes) -> Queries:
+def decode_batch(spans: Sequence[Span], shapes: SamplerShapes, backend: CacheBackend) -> Queries:
     """Lays out one-token spans, sorted by their pages, in order and padded at the end.
 
     Neighbours share a row, and so one copy of their common prompt, if that halves what is read.
@@ -108,9 +110,11 @@ def decode_batch(spans: Sequence[Span], shapes: SamplerShapes) -> Queries:
             rows[index // together].add(span.tokens, span.start, span.start + 1, span.pages)
         return rows, shapes.decode_context(max(len(row.forest) for row in rows))
 
+    if backend.in_place:  # Unused pages cost nothing, so one width serves.
+        return _stack(lay_out(1)[0], count, 1, shapes.pages_for(shapes.sequence_tokens))
     alone = shapes.decode_context(max(len(span.pages) for span in spans))
     long = alone * shapes.page_size >= _SHARING_TOKENS
-    if long and not shapes.paged_kernel and count % _SHARING_ROWS == 0:
+    if long and count % _SHARING_ROWS == 0:
         rows, width = lay_out(_SHARING_ROWS)
         if 2 * width <= _SHARING_ROWS * alone:
             return _stack(rows, count // _SHARING_ROWS, _SHARING_ROWS, width)

@@ -36,17 +36,23 @@ class PageTable:
         self._filled = bytearray(pages)
         self.outputs: dict[int, np.ndarray] = {}
 
-    def allocate(self, policy: str, tokens: Tokens, spare: int) -> Allocation | None:
-        """Pages for `tokens` and `spare` more, or None while the cache is too full."""
-        size = self._page_size
-        shared, total = len(tokens) // size, -(-(len(tokens) + spare) // size)
-        pages: list[int] = []
+    def cached(self, policy: str, tokens: Tokens) -> list[int]:
+        """The pages in the trie that `tokens` starts with."""
+        size, pages = self._page_size, []
         parent: int | str = policy
-        for start in range(0, shared * size, size):
+        for start in range(0, len(tokens) - size + 1, size):
             page = self._page_at.get((parent, tokens[start : start + size]))
             if page is None:
                 break
             pages.append(parent := page)
+        return pages
+
+    def allocate(self, policy: str, tokens: Tokens, spare: int) -> Allocation | None:
+        """Pages for `tokens` and `spare` more, or None while the cache is too full."""
+        size = self._page_size
+        shared, total = len(tokens) // size, -(-(len(tokens) + spare) // size)
+        pages = self.cached(policy, tokens)
+        parent: int | str = pages[-1] if pages else policy
 
         self._use(parent)
         while len(self._free) < total - len(pages) and self._idle:

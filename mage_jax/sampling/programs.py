@@ -7,29 +7,45 @@ from typing import Any
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from mage_jax.models import attention, logits
 from mage_jax.models.decoder import Attend, Decoder, Variables
-from mage_jax.sampling.cache import (
-    Queries,
-    attend_gathered,
-    attend_paged,
-    attend_piecewise,
-    cache_layout,
-)
+from mage_jax.sampling.cache import CacheBackend, Queries
 from mage_jax.sampling.drawing import Draws, SamplingOptions, draw, shape_logits
 from mage_jax.sampling.shapes import SamplerShapes
 from mage_jax.tokens.requests import Tokens
 
+# The GPU compiler would join the matrices that one input meets, by copying them for every token.
+_NO_JOINED_WEIGHTS = {"xla_gpu_dot_merger_threshold_mb": 0}
+
 
 @dataclasses.dataclass(frozen=True)
 class SamplerSpec:
-    """What the programs are compiled for. `attention` is the config field `model.attention`."""
+    """What the programs are compiled for.
+
+    Attributes:
+      decoder: On the mesh of the host's first replica.
+      attention: Prefill's, as `attention.choose_backend` takes it.
+      other_meshes: Those of the host's other replicas.
+    """
 
     decoder: Decoder
     shapes: SamplerShapes
     attention: str
     stop_tokens: Tokens
+    backend: CacheBackend
+    other_meshes: tuple[Mesh, ...] = ()
+
+    @property
+    def cache_layout(self) -> jax.ShapeDtypeStruct:
+        return self.backend.layout(self.decoder, self.shapes)
+
+    @property
+    def replicas(self) -> list["SamplerSpec"]:
+        """The spec of each replica by itself."""
+        decoders = [self.decoder, *(self.decoder.clone(mesh=mesh) for mesh in self.other_meshes)]
+        return [dataclasses.replace(self, decoder=each, other_meshes=()) for each in decoders]
 
 
 @flax.struct.dataclass
@@ -47,7 +63,8 @@ def prefill(
 ) -> tuple[jax.Array, jax.Array]:
     """Computes `rows` into the cache. Returns their hidden states [B, T, D] and the cache."""
     backend = attention.choose_backend(spec.attention, spec.decoder.mesh)
-    return _forward(spec, variables, cache, rows, _over_copies(spec, rows, backend))
+    attend = spec.backend.prefill(spec.decoder, spec.shapes, rows, backend)
+    return _forward(spec, variables, cache, rows, attend)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -61,8 +78,7 @@ def draw_open(
     sources: jax.Array | None = None,
 ) -> Draws:
     """A `writable` token for each of `uniforms`, at the hidden state that is its source."""
-    head = spec.decoder.head(variables)
-    scores = logits.open_logits(hidden, head, writable, head_first=spec.shapes.unstacked)
+    scores = spec.backend.open_logits(hidden, spec.decoder.head(variables), writable)
     return draw(scores, uniforms, options, sources)
 
 
@@ -82,7 +98,7 @@ def draw_choice(
     return index, jax.nn.log_softmax(shape_logits(scores, options))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2, compiler_options=_NO_JOINED_WEIGHTS)
 def decode(
     spec: SamplerSpec,
     variables: Variables,
@@ -104,10 +120,7 @@ def decode(
             positions=rows.queries.positions + step,
             nodes=jnp.where(active, rows.queries.nodes + step, -1),
         )
-        if spec.shapes.paged_kernel:
-            attend = attend_paged(queries, spec.shapes, spec.decoder)
-        else:
-            attend = _over_copies(spec, queries, attention.plain)
+        attend = spec.backend.decode(spec.decoder, spec.shapes, queries)
         hidden, cache = _forward(spec, variables, cache, queries, attend)
         new = draw_open(spec, variables, hidden, writable, rows.uniforms[step], options)
         kept = dataclasses.replace(new, index=jnp.where(active, new.index, -1))
@@ -123,15 +136,8 @@ def decode(
     return draws, cache
 
 
-def _over_copies(spec: SamplerSpec, rows: Queries, backend: attention.Backend) -> Attend:
-    if spec.shapes.piecewise:
-        return attend_piecewise(rows, spec.shapes, spec.decoder, backend)
-    return attend_gathered(rows, spec.shapes, spec.decoder, backend)
-
-
 def _forward(
     spec: SamplerSpec, variables: Variables, cache: jax.Array, rows: Queries, attend: Attend
 ) -> tuple[jax.Array, jax.Array]:
     hidden, cache = spec.decoder.run(variables, rows.tokens, rows.positions, attend, cache)
-    where = cache_layout(spec.decoder, spec.shapes).sharding
-    return hidden, jax.lax.with_sharding_constraint(cache, where)
+    return hidden, jax.lax.with_sharding_constraint(cache, spec.cache_layout.sharding)

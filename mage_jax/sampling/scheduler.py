@@ -10,7 +10,6 @@ import numpy as np
 
 from mage_jax.errors import RunError
 from mage_jax.forest import bucket, coarse_bucket
-from mage_jax.models import weights
 from mage_jax.models.decoder import Variables
 from mage_jax.sampling import programs
 from mage_jax.sampling.batches import Span, decode_batch, padded, prefill_batches
@@ -69,7 +68,7 @@ class Scheduler:
         self._spec = device.spec
         self._shapes = device.spec.shapes
         self._policies = policies
-        self._unstacked: dict[str, Variables] = {}
+        self._for_decoding = device.spec.backend.for_decoding(device.spec.decoder, policies)
         self._options = options
         self._table = PageTable(self._shapes.pages, self._shapes.page_size)
         self._waiting: collections.deque[Job] = collections.deque()
@@ -92,6 +91,10 @@ class Scheduler:
         while len(responses) < len(requests):
             responses |= self.round({})
         return [responses[key] for key in range(len(requests))]
+
+    def cached(self, request: Request) -> int:
+        """How many pages of the request's prompt are in the cache."""
+        return len(self._table.cached(request.policy, request.prompt))
 
     def _admit(self) -> list[Job]:
         """Takes jobs in order, each with all the pages that its segment can come to need."""
@@ -140,11 +143,6 @@ class Scheduler:
                 self._finished |= {key: job.draft.response for key, _ in job.members}
         return [job for job in jobs if job.draft.segment is not None]
 
-    def _for_decoding(self, policy: str) -> Variables:
-        if self._shapes.unstacked and policy not in self._unstacked:
-            self._unstacked[policy] = weights.unstack(self._spec.decoder, self._policies[policy])
-        return self._unstacked.get(policy, self._policies[policy])
-
     def _start(self, policy: str, jobs: Sequence[Job]) -> list[list[Job]]:
         """Prefills the jobs, and has every member draw its next token."""
         variables, rows, branches = self._policies[policy], self._shapes.rows, {}
@@ -178,7 +176,7 @@ class Scheduler:
                 self.usage.prefilled += len(tokens) - start
 
         calls = []
-        for rows, finals in prefill_batches(list(spans.values()), self._shapes):
+        for rows, finals in prefill_batches([*spans.values()], self._shapes, self._spec.backend):
             hidden, self._device.cache = programs.prefill(
                 self._spec, variables, self._device.cache, rows
             )
@@ -232,7 +230,7 @@ class Scheduler:
             pages = job.allocation.pages[: shapes.pages_for(len(sequence) - 1 + steps)]
             spans.append(Span(sequence, len(sequence) - 1, pages))
 
-        queries = decode_batch(spans, shapes)
+        queries = decode_batch(spans, shapes, self._spec.backend)
         shape, device = queries.tokens.shape, self._device
         rows = programs.Decoding(queries, budget.reshape(shape), uniforms.reshape(-1, *shape))  # type: ignore[arg-type]
         drawn, device.cache = programs.decode(

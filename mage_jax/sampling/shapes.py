@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import jax.numpy as jnp
-
 from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.forest import bucket
@@ -24,7 +22,7 @@ _CPU_ROUND_TOKENS = 2
 
 @dataclasses.dataclass(frozen=True)
 class SamplerShapes:
-    """The sizes of the cache and of each call, in tokens unless they are named otherwise.
+    """The sizes of one replica's cache and calls, in tokens unless they are named otherwise.
 
     Attributes:
       pages: In each layer of the cache, with the scratch page.
@@ -32,9 +30,6 @@ class SamplerShapes:
       prefill_rows: How many rows of `row_tokens` queries fill a prefill call.
       least_rows: The smallest bucket of rows, and of a prefill call's queries.
       least_tokens: Queries and contexts come in multiples of this.
-      paged_kernel: Whether decoding reads pages in place with the TPU's kernel.
-      piecewise: Whether the cache is laid out for `attend_piecewise`.
-      unstacked: Whether decoding uses the copy that `weights.unstack` makes.
     """
 
     page_size: int
@@ -46,9 +41,6 @@ class SamplerShapes:
     round_tokens: int
     least_rows: int
     least_tokens: int
-    paged_kernel: bool = False
-    piecewise: bool = False
-    unstacked: bool = False
 
     @property
     def full_rows(self) -> int:
@@ -75,13 +67,13 @@ class SamplerShapes:
         return min(bucket(rows, self.least_rows), self.rows)
 
     def decode_context(self, pages: int) -> int:
-        """No wider than one sequence needs. The kernel skips unused pages, so one width serves."""
+        """The bucket of `pages`, but no wider than one sequence needs."""
         longest, width = self.pages_for(self.sequence_tokens), self.context_bucket(pages)
-        return longest if self.paged_kernel or pages <= longest < width else width
+        return longest if pages <= longest < width else width
 
 
-def choose_shapes(settings: Settings, decoder: Decoder) -> SamplerShapes:
-    """The shapes that suit `settings` on the devices of `decoder`."""
+def choose_shapes(settings: Settings, decoder: Decoder, replicas: int = 1) -> SamplerShapes:
+    """The shapes that suit `settings` on the devices of `decoder`, one of a host's `replicas`."""
     sampler, sequence = settings.sampler, settings.rollout.sequence_tokens
     platform = sharding.platform(decoder.mesh)
     page_size = _PAGE_SIZES[platform]
@@ -98,17 +90,14 @@ def choose_shapes(settings: Settings, decoder: Decoder) -> SamplerShapes:
     slow = is_slow(decoder)
     return SamplerShapes(
         page_size=page_size,
-        pages=pages + 1,
-        rows=sampler.rows,
+        pages=max(pages // replicas, sequence_pages) + 1,
+        rows=-(-sampler.rows // replicas),
         sequence_tokens=sequence,
         prefill_rows=prefill_tokens // row_tokens,
         row_tokens=row_tokens,
         round_tokens=min(sampler.round_tokens, _CPU_ROUND_TOKENS) if slow else sampler.round_tokens,
         least_rows=bucket(_LEAST_WORK // decoder.architecture.layer_parameters, least // 4),
         least_tokens=least,
-        paged_kernel=platform == "tpu" and settings.model.attention == "auto" and _tiles(decoder),
-        piecewise=platform == "cpu" and decoder.mesh.size == 1,
-        unstacked=slow and decoder.dtype == jnp.float32,  # Bfloat16 would round an adapter away.
     )
 
 
@@ -116,11 +105,3 @@ def is_slow(decoder: Decoder) -> bool:
     """Whether it is a large model on a CPU, where calls and compiling cost little beside work."""
     on_cpu = sharding.platform(decoder.mesh) == "cpu"
     return on_cpu and decoder.architecture.layer_parameters > _LEAST_WORK
-
-
-def _tiles(decoder: Decoder) -> bool:
-    """Whether a device's share of a page has a shape that the paged kernel can take."""
-    shape, mesh = decoder.architecture, decoder.mesh
-    split = mesh.shape["tensor"] if sharding.head_axis(shape.kv_heads, mesh) else 1
-    words = 2 * shape.kv_heads // split * jnp.dtype(decoder.dtype).itemsize // 4
-    return shape.head_size % 128 == 0 and (words in (1, 2, 4) or words % 8 == 0)

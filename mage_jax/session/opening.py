@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from mage_jax.config.checking import freeze
 from mage_jax.config.sections.prompts import DEFAULT
 from mage_jax.config.settings import Settings
-from mage_jax.devices import hosts, memory
+from mage_jax.devices import hosts, kernels, memory
 from mage_jax.devices.placement import Placement, place
 from mage_jax.devices.startup import start_up
 from mage_jax.errors import UserError
@@ -94,7 +94,8 @@ class Session:
         stop_tokens = self.codec.stop_tokens  # Checks the config before JAX looks for devices.
         if self.purpose == "play":
             settings = memory.with_cache_that_fits(settings, architecture)
-        return place(settings, architecture, stop_tokens, jax.devices(), jax.local_devices())
+        placement = place(settings, architecture, stop_tokens, jax.devices(), jax.local_devices())
+        return kernels.make_ready(placement, training=self.purpose == "train")
 
     @functools.cached_property
     def weights(self) -> ModelWeights:

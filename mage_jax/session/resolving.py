@@ -36,7 +36,10 @@ def for_playing(config: ConfigDict | None, workdir: Workdir | None) -> Settings:
     if workdir and own:  # In play the seed does nothing but rebuild the run's starting weights.
         settings = dataclasses.replace(settings, seed=own.seed)
         workdir.check_same_model(settings)
-    return dataclasses.replace(settings, mesh=MeshSettings())
+    sampler = settings.sampler
+    if own and sampler.replicas == own.sampler.replicas:  # They were chosen for other devices.
+        sampler = dataclasses.replace(sampler, replicas=0)
+    return dataclasses.replace(settings, mesh=MeshSettings(), sampler=sampler)
 
 
 def _self_contained(settings: Settings) -> Settings:

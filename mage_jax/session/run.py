@@ -19,6 +19,7 @@ from mage_jax.session.opening import Session
 from mage_jax.session.runner import RolloutRunner
 from mage_jax.session.warm_start.phase import warm_start
 from mage_jax.session.warm_start.sources import open_source
+from mage_jax.tracking import trackers
 from mage_jax.workdir import lock, reading
 from mage_jax.workdir.checkpoints import CheckpointStore, DamagedCheckpoint
 from mage_jax.workdir.layout import Workdir
@@ -77,6 +78,8 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(stop.listening())
         with hosts.failing_together(UserError):
+            if settings.wandb.project:
+                trackers.require_wandb()
             weights, placement = session.weights, session.placement
             source = open_source(session) if _owes_warm_start(session) else None
             check_fit(settings, placement)

@@ -43,9 +43,9 @@ class RolloutRunner:
         owners = [index // at_once % count for index in range(len(matchups))]
         share = [each for each, owner in zip(matchups, owners, strict=True) if owner == host]
         scheduler = self.sampler.serving(policies, options)
-        self.usage = scheduler.usage
         with hosts.failing_together(RunError, UserError):
             played = self.workers.play(share, scheduler.round, lambda: bool(self.stop.signal))
+        self.usage = scheduler.usage
         results = hosts.all_gather((self.stop.signal, played or []))
         if signal := max(signal for signal, _ in results):
             raise Stopped(signal)

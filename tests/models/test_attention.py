@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo
 
 from mage_jax.forest import Forest
 from mage_jax.models import attention
@@ -72,7 +73,8 @@ def test_splash_matches_plain_attention_on_a_mesh(tensor):
     assert_matches_plain(backend, inputs(128, 128))
 
 
-def test_the_cudnn_call_means_plain_attention(monkeypatch):
+@pytest.mark.parametrize(("queries", "causal"), [(128, False), (384, True)])
+def test_the_cudnn_call_means_plain_attention(monkeypatch, queries, causal):
     """JAX's own implementation stands in for cuDNN's, and gets the same arguments."""
     real = jax.nn.dot_product_attention
 
@@ -81,8 +83,9 @@ def test_the_cudnn_call_means_plain_attention(monkeypatch):
         return real(*arrays, implementation="xla", **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", on_cpu)
-    backend = attention.per_device(attention.fused, toy.mesh(1, 2, 2), kv_heads=2)
-    assert_matches_plain(backend, inputs(128, 384))
+    fused = functools.partial(attention.fused, causal=causal)
+    backend = attention.per_device(fused, toy.mesh(1, 2, 2), kv_heads=2)
+    assert_matches_plain(backend, inputs(queries, 384))
 
 
 @pytest.mark.skipif(
@@ -90,7 +93,7 @@ def test_the_cudnn_call_means_plain_attention(monkeypatch):
 )
 @pytest.mark.parametrize(("queries", "keys"), [(128, 384), (384, 384)])
 def test_cudnn_matches_plain_attention(queries, keys):
-    backend = attention.per_device(attention.fused, toy.mesh(), kv_heads=2)
+    backend = attention.choose_backend("auto", toy.mesh(), causal=queries == keys)
     assert_matches_plain(backend, inputs(queries, keys, dtype=jnp.bfloat16), tolerance=2e-2)
 
 
@@ -99,8 +102,32 @@ def test_blocked_attention_matches_plain_attention(queries, keys, causal):
     assert_matches_plain(functools.partial(attention.blocked, causal=causal), inputs(queries, keys))
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Needs a machine without cuDNN.")
-def test_a_gpu_whose_cudnn_refuses_gets_plain_attention(monkeypatch):
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(300, 300, True), (160, 256, False)])
+def test_attention_in_blocks_matches_plain_attention(queries, keys, causal, monkeypatch):
+    monkeypatch.setattr(attention, "_ACCELERATOR_BLOCK", 128)
+    backend = functools.partial(attention.in_blocks, causal=causal)
+    assert_matches_plain(backend, inputs(queries, keys))
+
+
+def test_causal_blocks_skip_what_lies_above_the_diagonal():
+    """Eight blocks leave 9/16 of the square."""
+    arrays = [jax.ShapeDtypeStruct((1, 4096, heads, 64), jnp.float32) for heads in (4, 2, 2)]
+    mask = jax.ShapeDtypeStruct((1, 4096, 4096), bool)
+
+    def flops(causal):
+        backend = functools.partial(attention.in_blocks, causal=causal)
+        return values_and_gradients.lower(backend, *arrays, mask).cost_analysis()["flops"]
+
+    assert flops(True) / flops(False) == pytest.approx(9 / 16, abs=0.01)
+
+
+def test_the_learner_asks_cudnn_for_causal_attention_and_no_gradient_of_its_mask(monkeypatch):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(attention.sharding, "platform", lambda mesh: "gpu")
-    backend = functools.partial(attention.fastest, mesh=None)
-    assert_matches_plain(backend, inputs(128, 128, dtype=jnp.bfloat16))
+    backend = attention.choose_backend("auto", toy.mesh(), causal=True)
+    traced = values_and_gradients.trace(backend, *inputs(256, 256, dtype=jnp.bfloat16))
+    lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    (backward,) = (line for line in lines if "__cudnn$fmha" in line and "Backward" in line)
+    assert "CAUSAL" in backward
+    arguments, _, results = backward.rpartition("->")
+    assert "256x256xbf16" in arguments and "256x256" not in results

@@ -11,6 +11,8 @@ import pytest
 from mage_jax.forest import Forest
 from mage_jax.models import attention, safetensors_io
 from mage_jax.models.architecture import KNOWN
+from mage_jax.sampling.backends import cpu, tpu
+from mage_jax.sampling.backends.gathered import Gathered
 from tests import toy
 from tests.commands import run
 from tests.devices.test_plan import needs_gpu_compiler
@@ -98,11 +100,11 @@ def test_cached_text_equals_pytorchs(tmp_path, family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "shapes", [{"piecewise": False}, {"unstacked": True}], ids=["gathered", "unstacked"]
+    "backend", [Gathered(), cpu.Piecewise(unstacked=True), *toy.GPU_BACKENDS], ids=repr
 )
-def test_windows_hold_in_every_layout_of_the_cache(tmp_path, shapes):
+def test_windows_hold_in_every_layout_of_the_cache(tmp_path, backend):
     model, decoder, params = saved(tmp_path, "gemma3_text")
-    spec = toy.sampler_spec(decoder, page_size=4, **shapes)
+    spec = toy.sampler_spec(decoder, backend, page_size=4)
     assert_decodes_as_pytorch(model, spec, params, SEQUENCES, limit=10)
 
 
@@ -120,7 +122,7 @@ def test_windows_hold_in_the_paged_tpu_kernel(tmp_path):
     model, decoder, params = saved(
         tmp_path, "gemma3_text", num_attention_heads=16, head_dim=128, query_pre_attn_scalar=100
     )
-    spec = toy.sampler_spec(decoder, page_size=8, rows=4, sequence_tokens=32, paged_kernel=True)
+    spec = toy.sampler_spec(decoder, tpu.Paged(), page_size=8, rows=4, sequence_tokens=32)
     assert_decodes_as_pytorch(model, spec, params, [TRUNK[:5], TRUNK[:22]], limit=4)
 
 

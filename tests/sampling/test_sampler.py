@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mage_jax import seeds
-from mage_jax.sampling import cache
+from mage_jax.sampling.backends import cpu, tpu
+from mage_jax.sampling.backends.gathered import Gathered
 from mage_jax.sampling.batches import Span, decode_batch, prefill_batches
 from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
@@ -40,9 +41,9 @@ def assert_uncached(requests, responses, arrays=AGENT, temperature=1.0, shape=to
         assert tokens in choices if choices else len(tokens) <= request.segments[0].limit
 
 
-@pytest.mark.parametrize(("page_size", "piecewise"), [(1, True), (4, True), (4, False)])
-def test_cached_equals_uncached(page_size, piecewise):
-    spec = toy.sampler_spec(page_size=page_size, piecewise=piecewise)
+@pytest.mark.parametrize(("page_size", "backend"), [(1, None), (4, None), (4, Gathered())])
+def test_cached_equals_uncached(page_size, backend):
+    spec = toy.sampler_spec(page_size=page_size, backend=backend)
     requests = mixed_requests()
     responses = toy.sample(spec, AGENT, requests, temperature=0.6)
     assert_uncached(requests, responses, temperature=0.6)
@@ -50,10 +51,10 @@ def test_cached_equals_uncached(page_size, piecewise):
 
 @pytest.mark.parametrize("rank", [0, toy.LORA_RANK])
 def test_decoding_over_unstacked_weights_in_pieces_equals_uncached(rank, monkeypatch):
-    monkeypatch.setattr(cache, "_PIECE_BYTES", 2**14)  # Two rows at a time.
+    monkeypatch.setattr(cpu, "_PIECE_BYTES", 2**14)  # Two rows at a time.
     model = toy.decoder(lora_rank=rank)
     sampler, requests = (
-        Sampler(toy.sampler_spec(model, unstacked=True), toy.WRITABLE, toy.CODEC),
+        Sampler(toy.sampler_spec(model, cpu.Piecewise(unstacked=True)), toy.WRITABLE, toy.CODEC),
         mixed_requests(),
     )
     for arrays in (toy.variables(model, seed) for seed in (0, 1)):
@@ -71,7 +72,7 @@ def test_a_prompt_longer_than_a_prefill_call_is_computed_in_chunks(page_size):
 def test_short_turns_on_long_unrelated_contexts_share_a_prefill_call():
     spec = toy.sampler_spec(prefill_rows=1, least_tokens=4, least_rows=16)
     spans = [Span((5,) * 63, 60, list(range(64 * row, 64 * row + 63))) for row in range(5)]
-    calls = prefill_batches(spans, spec.shapes)
+    calls = prefill_batches(spans, spec.shapes, spec.backend)
     assert [rows.tokens.shape for rows, _ in calls] == [(4, 4), (1, 16)]
 
     sampler = Sampler(spec, toy.WRITABLE, toy.CODEC)
@@ -108,7 +109,7 @@ def test_rows_that_decode_over_one_copy_of_a_prompt_do_not_see_each_other(page_s
     spec, prompt = toy.sampler_spec(page_size=page_size), toy.words(4, 130)
     shared = list(range(1, 128 // page_size + 1))
     spans = [Span(prompt, 128, [*shared, 200 + row]) for row in range(7)]
-    assert decode_batch(spans, spec.shapes).tokens.shape == (1, 8)
+    assert decode_batch(spans, spec.shapes, spec.backend).tokens.shape == (1, 8)
 
     requests = [toy.request(prompt + toy.words(seed, seed % 3), 5, seed) for seed in range(7)]
     assert_uncached(requests, toy.sample(spec, AGENT, requests))
@@ -239,12 +240,12 @@ def interpreter(monkeypatch):
 
     Pallas's interpreter cannot reshape a buffer in place, so each block of pages is loaded first.
     """
-    from jax.experimental.pallas import tpu
+    from jax.experimental.pallas import tpu as pallas_tpu
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
     wait = kernel.MultiPageAsyncCopyDescriptor.wait
     monkeypatch.setattr(kernel.MultiPageAsyncCopyDescriptor, "wait", lambda copy: wait(copy)[...])
-    with tpu.force_tpu_interpret_mode():
+    with pallas_tpu.force_tpu_interpret_mode():
         yield
 
 
@@ -253,7 +254,7 @@ def test_the_paged_tpu_kernel_equals_uncached(interpreter, tensor, rows):
     # The interpreter's masked store needs at least as many heads in a group as queries in a block.
     shape = dataclasses.replace(toy.ARCHITECTURE, heads=16, head_size=128)
     decoder = toy.decoder(shape, mesh=toy.mesh(tensor=tensor))
-    spec = toy.sampler_spec(decoder, page_size=8, rows=rows, sequence_tokens=32, paged_kernel=True)
+    spec = toy.sampler_spec(decoder, tpu.Paged(), page_size=8, rows=rows, sequence_tokens=32)
     arrays = toy.variables(decoder)
     requests = [toy.request(RULES[: 1 + 7 * row % 20], 4, row) for row in range(rows - 1)]
     responses = toy.sample(spec, toy.on_devices(decoder, arrays), requests)

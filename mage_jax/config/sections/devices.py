@@ -34,6 +34,12 @@ class SamplerSettings:
     round_tokens: int = setting(
         16, "Most tokens decoded in one call, before finished rows are refilled.", least=1
     )
+    replicas: int = setting(
+        0,
+        "Copies of the model among which a host's devices, `rows` and cache are divided. 0 takes"
+        " one for each GPU or TPU if the weights need at most a fifth of its memory, else 1.",
+        least=0,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
