@@ -8,12 +8,14 @@ import json
 import math
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks import random_model, workloads
 from benchmarks.work import Job, Replay, Result, Sample, Side, Step
+from mage_jax.devices import machine
 from mage_jax.models import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -121,9 +123,11 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the figures to this file")
     parser.add_argument("--works", default="ABCDE", help="the workloads to run (ABCDE)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side (3)")
-    parser.add_argument("--platform", default="cpu", help=argparse.SUPPRESS)
-    parser.add_argument("--pytorch", help=argparse.SUPPRESS)
-    parser.add_argument("--tunix", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--random-weights", action="store_true", help="make up the model, and download nothing"
+    )
+    parser.add_argument("--pytorch", metavar="PYTHON", help="an interpreter with that peer")
+    parser.add_argument("--tunix", metavar="PYTHON", help="an interpreter with that peer")
     flags = parser.parse_args()
     if not flags.works or set(flags.works) - set("ABCDE") or flags.repeats < 1:
         parser.error("--works takes letters from A to E, and --repeats at least 1")
@@ -136,8 +140,13 @@ def main() -> None:
         TUNIX: (flags.tunix, "tunix_sampler"),
     }
     sides = {name: Side(python, module) for name, (python, module) in modules.items() if python}
-    bench = Bench(sides, hub.fetch(MODEL, hub.TEXT_FILES + hub.WEIGHT_FILES), flags.platform)
+    platform = "tpu" if machine.has_tpu() else "gpu" if machine.has_gpu() else "cpu"
     with contextlib.ExitStack() as stack:
+        if flags.random_weights:
+            random_model.write(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        else:
+            folder = hub.fetch(MODEL, hub.TEXT_FILES + hub.WEIGHT_FILES)
+        bench = Bench(sides, folder, platform)
         for side in sides.values():
             stack.callback(side.close)
         rate = bench.run(OURS, "multiply", None).figures["gflops"]

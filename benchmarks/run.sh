@@ -36,4 +36,4 @@ fi
 tunix=$(peer tunix google-tunix==0.1.7 "$jax") || exit
 
 PYTHONPATH=$checkout exec "$venv/bin/python" -m benchmarks.compare \
-  --platform="$platform" --pytorch="$pytorch" --tunix="$tunix" "$@"
+  --pytorch="$pytorch" --tunix="$tunix" "$@"

@@ -1,27 +1,21 @@
-"""Both sides of the benchmark do the same work, on a model small enough for a test."""
+"""Both sides of the benchmark do the same work, on a random model small enough for a test."""
 
 import dataclasses
 import sys
 
 import pytest
-import torch
-import transformers
 
-from benchmarks import compare, workloads
+from benchmarks import compare, random_model, workloads
 from benchmarks.work import Result, Sample, Side
-from mage_jax.models import hub
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("model"), hub.fetch(compare.MODEL, hub.TEXT_FILES)
-    sizes = {"hidden_size": 36, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 4}
-    config = transformers.AutoConfig.from_pretrained(source, initializer_range=0.2, **sizes)
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    folder = tmp_path_factory.mktemp("model")
+    sizes = {"width": 36, "mlp_width": 32, "layers": 2, "head_size": 4}
+    random_model.write(folder, dataclasses.replace(random_model.SMOL, **sizes))
     modules = {compare.OURS: "ours", compare.TRANSFORMERS: "pytorch"}
     sides = {name: Side(sys.executable, module) for name, module in modules.items()}
     yield compare.Bench(sides, folder, "cpu")
