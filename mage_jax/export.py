@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 import tokenizers
 
 from mage_jax.errors import UserError
-from mage_jax.models import hub
+from mage_jax.models import hub, peft_io
 from mage_jax.models.architecture import to_config
-from mage_jax.models.safetensors_io import tensor_names, to_tensors
-from mage_jax.models.spec import starts_at_random
+from mage_jax.models.families.records import MULTIMODAL
+from mage_jax.models.safetensors_io import to_tensors
 from mage_jax.session.opening import Session, open_session
 from mage_jax.workdir import storage
 
@@ -52,15 +52,10 @@ def export(
         raise UserError(f"Cannot write to {target}: {error}") from error
     with staging:
         folder = Path(staging.name)
-        if not adapter:
-            _write_model(folder, session, session.weights.merged(trained))
-        elif starts_at_random(settings.model):
-            # Nobody could fetch this starting model, so it comes along.
-            start = session.weights.merged(jax.tree.map(lambda weight: 0 * weight, trained))
-            _write_model(folder / _BASE, session, start)
-            _write_adapter(folder, session, trained, str(target / _BASE))
+        if adapter:
+            _write_adapter(folder, session, trained, target)
         else:
-            _write_adapter(folder, session, trained, settings.model.source)
+            _write_model(folder, session, session.weights.merged(trained))
         for path in list(folder.iterdir()):
             path.rename(target / path.name)
     return target
@@ -79,11 +74,13 @@ def _check_target(to: str) -> Path:
 def _write_model(folder: Path, session: Session, params: Any) -> None:
     folder.mkdir(exist_ok=True)
     _write_text_files(folder, session)
-    if starts_at_random(session.settings.model):
+    if not (files := session.weights.source.text_files):
         config = to_config(session.spec.architecture)
         config |= {"bos_token_id": None, "eos_token_id": session.codec.stop_tokens[0]}
+    elif _is_multimodal(files):  # Only its text part was loaded.
+        config = hub.read_config(files.text_folder) | to_config(session.spec.architecture)
     else:
-        config = hub.read_json(session.files.text_folder / "config.json")
+        config = hub.read_json(files.text_folder / "config.json")
     _write_json(folder / "config.json", config | {"dtype": "float32", "torch_dtype": "float32"})
 
     tensors = dict(to_tensors(params))
@@ -100,38 +97,35 @@ def _write_model(folder: Path, session: Session, params: Any) -> None:
         _write_json(folder / "model.safetensors.index.json", index)
 
 
-def _write_adapter(folder: Path, session: Session, adapter: Any, base: str) -> None:
+def _write_adapter(folder: Path, session: Session, factors: Any, target: Path) -> None:
+    """Writes into `folder` an adapter that will be moved to `target`."""
     _write_text_files(folder, session)
-    tensors = {}
-    for module, factors in adapter["layers"].items():
-        for factor, stacked in factors.items():
-            names = tensor_names(("layers", module, f"lora_{factor.upper()}.weight"), stacked.shape)
-            for name, layer in zip(names, np.asarray(stacked), strict=True):
-                tensors[f"base_model.model.{name}"] = np.ascontiguousarray(layer.T)
-    _write_tensors(folder / "adapter_model.safetensors", tensors)
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": session.spec.revision,
-        "r": session.settings.model.lora_rank,
-        "lora_alpha": session.settings.model.lora_alpha,
-        "target_modules": sorted(adapter["layers"]),
-        "inference_mode": True,
-    }
-    _write_json(folder / "adapter_config.json", config)
+    model, source = session.settings.model, session.weights.source
+    if files := source.base_files:
+        multimodal = _is_multimodal(files)
+        base, revision = files.source, files.revision
+    else:  # Nobody could fetch these weights, so they come along.
+        params = source.params(session.placement.learner.decoder, jnp.float32)
+        _write_model(folder / _BASE, session, params)
+        base, revision, multimodal = str(target / _BASE), None, False
+    adapter = peft_io.Adapter(factors, model.lora_rank, model.lora_alpha)
+    _write_tensors(folder / hub.ADAPTER_WEIGHTS, peft_io.to_tensors(adapter, multimodal))
+    _write_json(folder / hub.ADAPTER_CONFIG, peft_io.to_config(adapter, base, revision, multimodal))
+
+
+def _is_multimodal(files: hub.ModelFiles) -> bool:
+    return hub.read_json(files.text_folder / "config.json")["model_type"] in MULTIMODAL
 
 
 def _write_text_files(folder: Path, session: Session) -> None:
     """The tokenizer, the chat template, and a generation config that decodes as `eval` does."""
     settings, stops = session.settings, session.codec.stop_tokens
-    if starts_at_random(settings.model):
-        _write_tiny_tokenizer(folder, session)
-    else:
-        source = session.files.text_folder
-        for path in {path for pattern in hub.TEXT_FILES for path in source.glob(pattern)}:
-            if path.is_file() and path.name != "config.json":
+    if files := session.weights.source.text_files:
+        for path in hub.text_files(files.text_folder):
+            if path.name != "config.json":
                 shutil.copyfile(path, folder / path.name)
+    else:
+        _write_tiny_tokenizer(folder, session)
     generation: dict[str, Any] = {
         "eos_token_id": stops,
         "pad_token_id": stops[0],

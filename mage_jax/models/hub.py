@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+import tempfile
 import time
 import urllib.parse
 from collections.abc import Sequence
@@ -19,31 +20,73 @@ from mage_jax.models.architecture import Architecture, from_config
 from mage_jax.models.families.records import check_supported
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-CONFIG_FILES = ("config.json", ADAPTER_CONFIG)
+_MODEL_CONFIGS = ("config.json", "generation_config.json")
 TEXT_FILES = (
-    *(*CONFIG_FILES, "generation_config.json", "chat_template.jinja", "tokenizer*"),
+    *(*_MODEL_CONFIGS, "chat_template.jinja", "tokenizer*"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
 )
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", ADAPTER_WEIGHTS)
+WEIGHT_FILES = (
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+)
 RETRY_SECONDS = (1, 2, 4, 8, 16)  # The waits between tries, while the hub says that it is busy.
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
 
 
 class ModelFiles:
-    """The files of one model. Each kind is fetched on first use, and only once.
+    """The files of one model or PEFT adapter. Each kind is fetched on first use, and only once.
 
     Attributes:
-      revision: The branch, tag or commit of a hub model. The first fetch makes it a commit.
+      revision: The branch, tag or commit of a source on the hub. The first fetch makes it a commit.
+      base_revision: For an adapter, the commit of its base model, in place of the one it names.
     """
 
-    def __init__(self, source: str, revision: str | None = None) -> None:
+    def __init__(
+        self, source: str, revision: str | None = None, base_revision: str | None = None
+    ) -> None:
         self.source = source
         self.revision = revision
+        self.base_revision = base_revision
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self._own_text / ADAPTER_CONFIG).exists()
+
+    @functools.cached_property
+    def base(self) -> "ModelFiles":
+        """The model that an adapter was trained on. A model is its own base."""
+        if not self.is_adapter:
+            return self
+        config = read_json(path := self._own_text / ADAPTER_CONFIG)
+        if not (name := config.get("base_model_name_or_path")):
+            raise UserError(f"{path} names no base model in base_model_name_or_path.")
+        return ModelFiles(name, self.base_revision or config.get("revision"))
 
     @functools.cached_property
     def text_folder(self) -> Path:
-        """The folder with the config, the tokenizer and the chat template."""
-        return self._fetch(TEXT_FILES)
+        """The folder with the config, the tokenizer and the chat template.
+
+        For an adapter that is a temporary one, where its base model supplies what it lacks.
+        """
+        if not self.is_adapter:
+            return self._own_text
+        try:
+            base = {path.name: path for path in text_files(self.base._own_text)}
+        except UserError as error:
+            raise UserError(f"The adapter '{self.source}' needs its base model. {error}") from error
+        own = {path.name: path for path in text_files(self._own_text)}
+        if "tokenizer_config.json" in own:  # Parts of two tokenizers must not be mixed.
+            base = {name: path for name, path in base.items() if name in _MODEL_CONFIGS}
+        self._joined = tempfile.TemporaryDirectory(prefix="mage_jax_adapter_")
+        for name, path in (base | own).items():
+            shutil.copyfile(path, Path(self._joined.name, name))
+        return Path(self._joined.name)
+
+    @functools.cached_property
+    def _own_text(self) -> Path:
+        return self._fetch((*TEXT_FILES, ADAPTER_CONFIG))
 
     @functools.cached_property
     def weights_folder(self) -> Path:
@@ -54,6 +97,11 @@ class ModelFiles:
         if is_on_hub(self.source):
             self.revision = folder.name  # The hub's cache names a folder by its commit.
         return folder
+
+
+def text_files(folder: Path) -> list[Path]:
+    """Those of `TEXT_FILES` that are in `folder`."""
+    return [path for pattern in TEXT_FILES for path in folder.glob(pattern) if path.is_file()]
 
 
 def is_on_hub(source: str) -> bool:

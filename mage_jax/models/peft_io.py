@@ -6,6 +6,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mage_jax.errors import UserError
@@ -31,22 +33,43 @@ class Adapter:
     rank: int
     alpha: float
 
+    def merged_into(self, decoder: Decoder, params: Any) -> Any:
+        """`params` with this adapter added in, in their own type and shardings."""
+        own = decoder.clone(lora_rank=self.rank, lora_alpha=self.alpha)
 
-@dataclasses.dataclass(frozen=True)
-class AdapterConfig:
-    """What an `adapter_config.json` says. The adapter is scaled by `alpha` / `rank`."""
+        def merge(params: Any, factors: Any) -> Any:
+            merged = weights.merge_adapter(own, params, factors)
+            return jax.tree.map(lambda new, old: new.astype(old.dtype), merged, params)
 
-    base: str
-    revision: str | None
-    rank: int
-    alpha: float
+        return jax.jit(merge, out_shardings=weights.shardings(params))(params, self.factors)
+
+    def continued_in(self, decoder: Decoder, fresh: Any) -> Any:
+        """The `fresh` adapter of `decoder`, with its first ranks set to compute what this does."""
+        rank = self.rank
+        if decoder.lora_rank < rank:
+            raise UserError(
+                f"model.source has an adapter of rank {rank}. Set model.lora_rank to at least"
+                f" {rank} to train it further, or to 0 to merge it and train every weight."
+            )
+        scale = (self.alpha / rank) / (decoder.lora_alpha / decoder.lora_rank)
+
+        def fill(new: dict[str, jax.Array], old: dict[str, jax.Array]) -> dict[str, jax.Array]:
+            # With both factors zero, neither would ever get a gradient.
+            a = jnp.where(old["a"].any(axis=1, keepdims=True), old["a"], new["a"][..., :rank])
+            return {
+                "a": new["a"].at[..., :rank].set(a),
+                "b": new["b"].at[:, :rank].set(scale * old["b"]),
+            }
+
+        def fill_all(new: Any, old: Any) -> Any:
+            return {"layers": {name: fill(new[name], old[name]) for name in new}}
+
+        where = weights.shardings(fresh)
+        return jax.jit(fill_all, out_shardings=where)(fresh["layers"], self.factors["layers"])
 
 
-def read_config(folder: Path) -> AdapterConfig | None:
-    """The config of the adapter in `folder`, or None if that holds no adapter."""
-    path = folder / hub.ADAPTER_CONFIG
-    if not path.exists():
-        return None
+def _read_rank_and_alpha(path: Path) -> tuple[int, float]:
+    """Reads an `adapter_config.json`, and refuses what the decoder cannot run."""
     config = hub.read_json(path)
     if config.get("peft_type") != "LORA":
         raise UserError(f"{path} is of type {config.get('peft_type')}, but only LORA is supported.")
@@ -58,19 +81,20 @@ def read_config(folder: Path) -> AdapterConfig | None:
             f"{path} sets {refused[0]}, which is not supported. Merge the adapter with PEFT's"
             " merge_and_unload, and give the merged model as model.source."
         )
-    for key in ("base_model_name_or_path", "r", "lora_alpha"):
+    for key in ("r", "lora_alpha"):
         if not config.get(key):
             raise UserError(f"{path} lacks '{key}'.")
     rank, alpha = config["r"], config["lora_alpha"]
     if config.get("use_rslora"):  # Its scale is alpha / √rank.
         alpha *= math.sqrt(rank)
-    return AdapterConfig(config["base_model_name_or_path"], config.get("revision"), rank, alpha)
+    return rank, alpha
 
 
-def load_adapter(folder: Path, config: AdapterConfig, decoder: Decoder) -> Adapter:
+def load_adapter(folder: Path, decoder: Decoder) -> Adapter:
     """Reads the adapter in `folder`. A matrix that it leaves alone gets factors of zero."""
     path = folder / hub.ADAPTER_WEIGHTS
-    layout = weights.layout(decoder.clone(lora_rank=config.rank), "adapter")["layers"]
+    rank, alpha = _read_rank_and_alpha(folder / hub.ADAPTER_CONFIG)
+    layout = weights.layout(decoder.clone(lora_rank=rank), "adapter")["layers"]
     factors = {
         module: {factor: np.zeros(spec.shape, np.float32) for factor, spec in specs.items()}
         for module, specs in layout.items()
@@ -89,30 +113,32 @@ def load_adapter(folder: Path, config: AdapterConfig, decoder: Decoder) -> Adapt
             places[name][...] = tensor[:].T
     if not stored:
         raise UserError(f"{path} adapts no layer of the language model.")
-    return Adapter({"layers": factors}, config.rank, config.alpha)
+    return Adapter({"layers": factors}, rank, alpha)
 
 
-def to_tensors(factors: Any, multimodal: bool) -> dict[str, np.ndarray]:
-    """The contents of `adapter_model.safetensors`, for an `adapter` collection on this host."""
+def to_tensors(adapter: Adapter, multimodal: bool) -> dict[str, np.ndarray]:
+    """The contents of `adapter_model.safetensors`, for an adapter on this host."""
     tensors = {}
-    for name, layer in _layers_by_name(factors["layers"]):
+    for name, layer in _layers_by_name(adapter.factors["layers"]):
         name = name.replace("model.layers.", _TEXT_LAYERS) if multimodal else name
         tensors[_PREFIX + name] = np.ascontiguousarray(layer.T)
     return tensors
 
 
-def to_config(config: AdapterConfig, factors: Any, multimodal: bool) -> dict[str, Any]:
+def to_config(
+    adapter: Adapter, base: str, revision: str | None, multimodal: bool
+) -> dict[str, Any]:
     """The contents of `adapter_config.json`."""
-    modules = sorted(factors["layers"])
+    modules = sorted(adapter.factors["layers"])
     # An image encoder has modules of the same names.
     pattern = rf"{_TEXT_LAYERS}.*\.({'|'.join(modules)})"
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": config.base,
-        "revision": config.revision,
-        "r": config.rank,
-        "lora_alpha": config.alpha,
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha,
         "target_modules": pattern if multimodal else modules,
         "inference_mode": True,
     }

@@ -1,6 +1,7 @@
 """Describes the starting model, apart from its weights."""
 
 import dataclasses
+import json
 from collections.abc import Iterable
 
 from mage_jax.config.sections.model import ModelSettings
@@ -17,12 +18,14 @@ class ModelSpec:
     """All of the starting model but its weights. A run stores it, so it never shifts under one.
 
     Attributes:
-      revision: The commit of a model from the hub.
+      revision: The commit of a source on the hub, or the step of one that is an earlier run.
+      base_revision: For an adapter, the commit of its base model on the hub.
     """
 
     architecture: Architecture
     chat: ChatFormat
     revision: str | None = None
+    base_revision: str | None = None
 
 
 def starts_at_random(model: ModelSettings) -> bool:
@@ -31,8 +34,29 @@ def starts_at_random(model: ModelSettings) -> bool:
 
 def pretrained_spec(files: hub.ModelFiles, thinking: bool) -> ModelSpec:
     """The spec of a Hugging Face model, with its chat template in or out of thinking mode."""
-    folder = files.text_folder
-    return ModelSpec(hub.read_architecture(folder), read_chat(folder, thinking), files.revision)
+    architecture = hub.read_architecture(files.text_folder)
+    chat = _within_vocabulary(read_chat(files.text_folder, thinking), architecture.vocabulary)
+    base_revision = files.base.revision if files.is_adapter else None
+    return ModelSpec(architecture, chat, files.revision, base_revision)
+
+
+def _within_vocabulary(chat: ChatFormat, vocabulary: int) -> ChatFormat:
+    """Drops the added tokens that the model has no embedding for, unless a chat needs them.
+
+    The tokenizer of Gemma 3 has a token for images even in the sizes that see none.
+    """
+    tokenizer = json.loads(chat.tokenizer)
+    template = "".join([chat.opening, chat.closing, *chat.around_system, *chat.around_reply])
+    kept = [
+        token
+        for token in tokenizer["added_tokens"]
+        if token["id"] < vocabulary
+        or token["id"] in chat.stop_tokens
+        or token["content"] in template
+    ]
+    if kept == tokenizer["added_tokens"]:
+        return chat
+    return dataclasses.replace(chat, tokenizer=json.dumps(tokenizer | {"added_tokens": kept}))
 
 
 def random_spec(model: ModelSettings, lines: Iterable[str], words: Iterable[str]) -> ModelSpec:
@@ -50,6 +74,7 @@ def architecture_of(model: ModelSettings, tiny_vocabulary: int = _TINY_VOCABULAR
     """The architecture that `model` names, without a download if it is a known one."""
     if model.source == "tiny":
         return tiny.tiny_architecture(model.tiny, tiny_vocabulary)
-    if model.source in KNOWN:
+    if model.source in KNOWN and not model.revision:
         return KNOWN[model.source]
-    return hub.read_architecture(hub.fetch(model.source, ["config.json"]))
+    files = hub.ModelFiles(model.source, model.revision or None)
+    return hub.read_architecture(files.base.text_folder)

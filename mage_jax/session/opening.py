@@ -28,7 +28,7 @@ from mage_jax.rollout.worker import WorkerSetup, collecting_rarely
 from mage_jax.rollout.workers import GameWorkers
 from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
-from mage_jax.session import checks, resolving
+from mage_jax.session import checks, resolving, sources
 from mage_jax.session.policies import Policies
 from mage_jax.session.runner import RolloutRunner
 from mage_jax.session.weights import ModelWeights, make_spec
@@ -60,8 +60,7 @@ class Session:
 
     @functools.cached_property
     def files(self) -> ModelFiles:
-        revision = self.stored_spec.revision if self.stored_spec else None
-        return ModelFiles(self.settings.model.source, revision)
+        return sources.files_of(self.settings.model, self.stored_spec)
 
     @functools.cached_property
     def spec(self) -> ModelSpec:

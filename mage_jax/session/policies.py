@@ -23,6 +23,7 @@ from mage_jax.rollout.contestants import (
     Pretrained,
     Snapshot,
 )
+from mage_jax.session.sources import files_of
 from mage_jax.session.weights import ModelWeights, make_spec
 from mage_jax.tokens.chat import Codec, same_vocabulary
 from mage_jax.workdir import reading
@@ -81,7 +82,7 @@ class Policies:
         workdir = Workdir(run.workdir)
         theirs, spec = workdir.read_settings(), workdir.read_spec()
         settings = dataclasses.replace(self.settings, model=theirs.model, seed=theirs.seed)
-        weights = self._foreign(settings, spec, ModelFiles(theirs.model.source, spec.revision))
+        weights = self._foreign(settings, spec, files_of(theirs.model, spec))
         trained, _ = reading.read_weights(workdir, weights.trained_layout(), run.step)
         return weights.merged(trained)
 

@@ -14,6 +14,7 @@ from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.games.loading import BUILT_IN, PATH_OPTIONS
 from mage_jax.population import pool
+from mage_jax.session import sources
 from mage_jax.workdir import storage
 from mage_jax.workdir.layout import Workdir
 
@@ -44,9 +45,7 @@ def for_playing(config: ConfigDict | None, workdir: Workdir | None) -> Settings:
 
 def _self_contained(settings: Settings) -> Settings:
     """Reads the file of prompts and makes every path absolute, so that a run opens anywhere."""
-    replace, model, game = dataclasses.replace, settings.model, settings.game
-    if model.source != "tiny":
-        model = replace(model, source=paths.absolute_folder(model.source))
+    replace, game = dataclasses.replace, settings.game
     files = {
         name: str(paths.local(value).resolve())
         for name, value in game.options.items()
@@ -58,7 +57,7 @@ def _self_contained(settings: Settings) -> Settings:
     population, evaluation = settings.population, settings.eval
     return replace(
         settings,
-        model=model,
+        model=sources.with_absolute_path(settings.model),
         prompts=replace(prompts, builder=paths.absolute_import_path(prompts.builder)),
         warm_start=warm_start,
         game=replace(

@@ -12,13 +12,14 @@ from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import Placement
 from mage_jax.games.protocol import Game
 from mage_jax.learning.gradient import Constants
-from mage_jax.models import safetensors_io, sharding, weights
+from mage_jax.models import sharding, weights
 from mage_jax.models.decoder import Variables
 from mage_jax.models.hub import ModelFiles
-from mage_jax.models.spec import ModelSpec, pretrained_spec, random_spec, starts_at_random
+from mage_jax.models.spec import ModelSpec, random_spec
 from mage_jax.rollout.players import scripted_notes
 from mage_jax.rollout.probing import probe_game
 from mage_jax.rollout.replies import TAGS
+from mage_jax.session.sources import source_of, thinks
 from mage_jax.tokens.chat import Codec
 
 _PROBED_EPISODES = 256
@@ -28,8 +29,8 @@ _MOST_ACTION_TOKENS = 256
 def make_spec(settings: Settings, game: Game, files: ModelFiles) -> ModelSpec:
     """The spec of `settings.model`. A model that starts at random gets a tokenizer for `game`."""
     model, rollout = settings.model, settings.rollout
-    if not starts_at_random(model):
-        return pretrained_spec(files, thinking=model.thinking and not rollout.constrained)
+    if spec := source_of(settings, files).spec(thinks(settings)):
+        return spec
     probed = probe_game(game, rollout, settings.prompts, _PROBED_EPISODES)
     lines = [line for turn in probed for line in turn.prompt.blocks()]
     lines += {turn.prompt.system: None for turn in probed if turn.prompt.system}
@@ -49,6 +50,7 @@ class ModelWeights:
     """Loads a model's weights. `trained` ones are the adapter under LoRA, and otherwise all.
 
     Attributes:
+      source: Where the starting model comes from.
       writable: For each row of the output matrix, whether free text may use that token.
     """
 
@@ -58,7 +60,7 @@ class ModelWeights:
         self.placement = placement
         self.codec = codec
         self._settings = settings
-        self._files = files
+        self.source = source_of(settings, files)
         self._checked: list[Any] = []  # What `check` has loaded, until `untrained` hands it over.
         self._decoder = placement.learner.decoder
         self._collection = placement.learner.collection
@@ -73,13 +75,15 @@ class ModelWeights:
     def untrained(self) -> Any:
         """The `trained` weights before the first step."""
         if self._collection == "adapter":
-            return weights.random_weights(self._decoder, "adapter", self._settings.seed)
+            fresh = weights.random_weights(self._decoder, "adapter", self._settings.seed)
+            earlier = self.source.adapter(self._decoder)
+            return earlier.continued_in(self._decoder, fresh) if earlier else fresh
         return self._checked.pop() if self._checked else self._starting_params(jnp.float32)
 
     def check(self) -> None:
         """Loads the starting model now, so that a bad one fails before anything is written."""
         if self._collection == "adapter":
-            _ = self._frozen
+            _ = self._frozen, self.untrained()
         else:
             self._checked = [self._starting_params(jnp.float32)]
 
@@ -90,10 +94,18 @@ class ModelWeights:
           warmed: The `trained` weights after a warm start, of which a copy is the KL reference.
         """
         learner, writable = self.placement.learner, self._on_devices(self.writable)
+        adapted = self._collection == "adapter"
+        if (
+            warmed is None
+            and learner.loss.kl_weight
+            and adapted
+            and self.source.adapter(self._decoder)
+        ):
+            warmed = self.untrained()  # The starting model is more than the frozen weights.
         if warmed is None or not learner.loss.kl_weight:
             return Constants(self._frozen if learner.needs_starting else None, writable)
         copy = jax.tree.map(lambda weight: jnp.array(weight, self._decoder.dtype), warmed)
-        if self._collection == "adapter":
+        if adapted:
             return Constants(self._frozen, writable, copy)
         return Constants(copy, writable)
 
@@ -128,8 +140,7 @@ class ModelWeights:
         return self.placement.to_sampler("params", self._frozen)
 
     def _starting_params(self, dtype: Any) -> Any:
-        model = self._settings.model
-        if starts_at_random(model):
-            return weights.random_weights(self._decoder, "params", self._settings.seed, dtype)
-        folder = self._files.weights_folder
-        return safetensors_io.load_params(folder, weights.layout(self._decoder, "params", dtype))
+        """The source's weights. Its adapter is added in, unless the run trains that further."""
+        params = self.source.params(self._decoder, dtype)
+        earlier = self.source.adapter(self._decoder) if self._collection == "params" else None
+        return earlier.merged_into(self._decoder, params) if earlier else params

@@ -20,6 +20,7 @@ _PACKAGES = ("mage-jax", "jax", "flax", "optax", "orbax-checkpoint", "transforme
 # With any of these changed, the stored weights would mean something else.
 _MODEL_FIELDS = (
     "model.source",
+    "model.revision",
     "model.random_weights",
     "model.tiny.",
     "model.lora_",
@@ -102,7 +103,8 @@ class Workdir:
         stored = self._read(self.model)
         try:
             chat = ChatFormat(**checking.as_stored("chat", stored["chat"]))
-            return ModelSpec(from_config(stored["architecture"]), chat, stored["revision"])
+            revisions = stored["revision"], stored.get("base_revision")
+            return ModelSpec(from_config(stored["architecture"]), chat, *revisions)
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.model} is damaged: {error}") from error
 

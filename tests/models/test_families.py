@@ -49,7 +49,7 @@ def test_a_window_limits_the_difference_in_depth():
     assert [np.flatnonzero(row).tolist() for row in mask_of(1)[0]] == [[0, 1, 2, 3], [0, 4]]
 
 
-@pytest.mark.parametrize("family", slow_but(["gemma3_text"], FAMILIES))
+@pytest.mark.parametrize("family", slow_but(["mistral"], FAMILIES))
 def test_packed_gradients_equal_pytorchs_over_separate_sequences(tmp_path, family):
     model, decoder, params = saved(tmp_path, family)
     expected = 0
