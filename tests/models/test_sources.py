@@ -30,6 +30,8 @@ VOCABULARY = 192
 def session_of(workdir=None, **model):
     config = commands.get_config()
     config.model.update(model)
+    # For Qwen2, transformers reads any tokenizer as Qwen's, which spells these prompts out.
+    config.rollout.prompt_tokens, config.learner.row_tokens = 400, 512
     return open_session(config, workdir, "train" if workdir else "play")
 
 
@@ -162,9 +164,8 @@ def test_a_run_starts_as_the_earlier_one_and_exports(earlier, tmp_path, kind, ra
 @pytest.mark.slow
 def test_the_kl_reference_is_the_adapted_model(earlier):
     weights = session_of(source=f"run:{earlier / 'lora'}", lora_rank=2).weights
-    reference = jax.tree.leaves(weights.constants())
-    for factor in jax.tree.leaves(weights.untrained()):
-        assert any(np.array_equal(factor, each) for each in reference)
+    reference = _logits(weights.placement.learner.decoder, weights.constants().reference())
+    assert_close(reference, run_logits(earlier / "lora"))
 
 
 def test_a_run_keeps_the_step_that_it_started_from(earlier, tmp_path, monkeypatch):
