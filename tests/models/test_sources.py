@@ -31,7 +31,8 @@ def session_of(workdir=None, **model):
     config = commands.get_config()
     config.model.update(model)
     # For Qwen2, transformers reads any tokenizer as Qwen's, which spells these prompts out.
-    config.rollout.prompt_tokens, config.learner.row_tokens = 400, 512
+    config.rollout.update(prompt_tokens=400, response_tokens=8)
+    config.learner.row_tokens = 512
     return open_session(config, workdir, "train" if workdir else "play")
 
 
