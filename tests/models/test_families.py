@@ -89,7 +89,7 @@ def assert_decodes_as_pytorch(model, spec, params, prompts, limit):
     for prompt, greedy, drawn in zip(prompts, sample(0.0), sample(1.0), strict=True):
         assert greedy.tokens == tuple(uncached(prompt, greedy.tokens).argmax(axis=1))
         expected = uncached(prompt, drawn.tokens)[np.arange(limit), drawn.tokens]
-        np.testing.assert_allclose(drawn.logprobs, expected, rtol=0, atol=1e-4)
+        np.testing.assert_allclose(toy.logprobs_of(drawn), expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", slow_but(["olmo3"], FAMILIES))
