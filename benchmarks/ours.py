@@ -23,6 +23,7 @@ from mage_jax.devices.startup import start_up
 from mage_jax.forest import Forest
 from mage_jax.learning import packing, update
 from mage_jax.learning.learner import Learner
+from mage_jax.learning.optimizers import rates_at
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import pretrained_spec
 from mage_jax.sampling.drawing import SamplingOptions
@@ -78,7 +79,7 @@ def learn(job: Job) -> Result:
     jax.block_until_ready((learner.state, learner.constants))
     with compile_clock() as compiled:
         started = time.perf_counter()
-        row = learner.learn(minibatches, update.rates_at(1, settings))
+        row = learner.learn(minibatches, rates_at(1, settings))
         jax.block_until_ready(learner.state)
         seconds = time.perf_counter() - started
     flops = update_flops(row, spec)
@@ -95,7 +96,8 @@ def step(job: Job) -> Result:
     ):
         adapter = _adapter(settings, run.learner.state.trained)
         with compile_clock() as compiled:
-            played, minibatches = training.take_step(run)
+            taken = training.take_step(run)
+        played, minibatches = taken.played, taken.minibatches
         started = time.perf_counter()
         run.save()
         run.checkpoints.wait()

@@ -71,7 +71,7 @@ def step_cost(groups: int, episodes: int) -> dict[str, float]:
     ):
         for _ in range(5):
             started = time.perf_counter()
-            _, (examples,) = training.take_step(run)
+            (examples,) = training.take_step(run).minibatches
             seconds.append(time.perf_counter() - started)
     forest, shape = Forest(), run.session.spec.architecture
     for context in sorted(example.context for example in examples):

@@ -13,12 +13,17 @@ if TYPE_CHECKING:
     from mage_jax.agent import load_agent
     from mage_jax.config.checking import default_config
     from mage_jax.config.presets import get_config
+    from mage_jax.credit.users_function import AdvantageFunction, Turns
     from mage_jax.evaluating import evaluate
     from mage_jax.games.checking.checks import check_game
+    from mage_jax.learning.loss import SampledTokens
+    from mage_jax.learning.objectives import TokenLoss
     from mage_jax.rollout.prompts import Prompt
-    from mage_jax.training import train
+    from mage_jax.training import Callback, train
 
 __all__ = [
+    "AdvantageFunction",
+    "Callback",
     "Episode",
     "Game",
     "IllegalAction",
@@ -26,6 +31,9 @@ __all__ = [
     "Outcome",
     "Prompt",
     "RunError",
+    "SampledTokens",
+    "TokenLoss",
+    "Turns",
     "UserError",
     "View",
     "check_game",
@@ -37,7 +45,12 @@ __all__ = [
 ]
 
 _MODULES = {
+    "AdvantageFunction": "credit.users_function",
+    "Callback": "training",
     "Prompt": "rollout.prompts",
+    "SampledTokens": "learning.loss",
+    "TokenLoss": "learning.objectives",
+    "Turns": "credit.users_function",
     "check_game": "games.checking.checks",
     "default_config": "config.checking",
     "evaluate": "evaluating",

@@ -19,6 +19,7 @@ from mage_jax.models import hub, peft_io
 from mage_jax.models.architecture import to_config
 from mage_jax.models.families.records import MULTIMODAL
 from mage_jax.models.safetensors_io import to_tensors
+from mage_jax.session.logger import describe_wording
 from mage_jax.session.opening import Session, open_session
 from mage_jax.workdir import storage
 
@@ -27,6 +28,7 @@ _BASE = "base"
 _TEMPLATE = (
     "{%% for message in messages %%}"
     "{%% if message.role == 'assistant' %%}{{ %(closing)s + message.content + eos_token }}"
+    "{%% elif message.role == 'system' %%}{{ message.content + eos_token }}"
     "{%% else %%}{{ %(opening)s + message.content }}{%% endif %%}"
     "{%% endfor %%}"
     "{%% if add_generation_prompt %%}{{ %(closing)s }}{%% endif %%}"
@@ -137,6 +139,7 @@ def _write_text_files(folder: Path, session: Session) -> None:
             key: getattr(settings.eval, key) for key in ("temperature", "top_k", "top_p")
         }
     _write_json(folder / "generation_config.json", generation)
+    (folder / "prompts.json").write_text(describe_wording(session))
 
 
 def _write_tiny_tokenizer(folder: Path, session: Session) -> None:

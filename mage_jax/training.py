@@ -1,20 +1,26 @@
 """The training loop."""
 
+import dataclasses
+import functools
 import logging
 import os
+from collections.abc import Collection, Mapping
+from typing import Protocol
 
 from ml_collections import ConfigDict
 
 from mage_jax import seeds
-from mage_jax.credit.advantages import assign_credit
+from mage_jax.credit.redrawing import credit_with_redraws
 from mage_jax.devices import hosts
 from mage_jax.devices.startup import caching_programs
+from mage_jax.errors import RunError
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.learning.minibatches import make_examples, minibatches
+from mage_jax.learning.optimizers import rates_at
 from mage_jax.learning.packing import Example
-from mage_jax.learning.update import rates_at
+from mage_jax.models.decoder import Variables
 from mage_jax.population.matchmaking import training_matchups
-from mage_jax.population.pool import parse_pool
+from mage_jax.population.pool import Pool, parse_pool
 from mage_jax.rollout.contestants import AGENT
 from mage_jax.rollout.records import MetaEpisode
 from mage_jax.sampling.drawing import SamplingOptions
@@ -26,12 +32,22 @@ from mage_jax.tracking import metrics
 _LOG = logging.getLogger(__name__)
 
 
-def train(config: ConfigDict, workdir: str | os.PathLike) -> Evaluation:
+class Callback(Protocol):
+    """A function of your own, which `train` calls after each step, on the first host."""
+
+    def __call__(self, step: int, metrics: Mapping[str, float], /) -> bool | None:
+        """Takes the step's row of `metrics.jsonl`. Returning True saves and ends the run."""
+
+
+def train(
+    config: ConfigDict, workdir: str | os.PathLike, callback: Callback | None = None
+) -> Evaluation:
     """Trains until `config.steps`, from where `workdir` left off, and scores the result.
 
     Args:
       config: From `get_config` or `default_config`.
       workdir: The run's folder or `gs://` URL. It is made if it is missing.
+      callback: Gets each step's metrics, and can end the run early.
     """
     session = open_session(config, workdir, "train")
     settings = session.settings
@@ -42,24 +58,39 @@ def train(config: ConfigDict, workdir: str | os.PathLike) -> Evaluation:
             if every and run.step % every == 0 and run.step not in run.logger.evaluated_steps:
                 _evaluate(run)
             with run.logger.profiling(run.step + 1):
-                take_step(run)
-            if run.step % settings.checkpoint.every == 0 or run.step == settings.steps:
+                row = take_step(run).metrics
+            ending = run.step == settings.steps
+            if callback:
+                ending |= _call_back(callback, run, row)
+            if ending or run.step % settings.checkpoint.every == 0:
                 run.save()
+            if ending:
+                break
         return _evaluate(run)
 
 
-def take_step(run: TrainingRun) -> tuple[list[MetaEpisode], list[list[Example]]]:
-    """Plays, learns and logs. Returns what was played, and the mini-batches made of it."""
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What a step learned from, and what it logged."""
+
+    played: list[MetaEpisode]
+    minibatches: list[list[Example]]
+    metrics: dict[str, float]
+
+
+def take_step(run: TrainingRun) -> Step:
+    """Plays, learns and logs."""
     settings, step, timed = run.session.settings, run.step + 1, metrics.Stopwatch()
     with timed("rollout"):
         run.take_snapshot()
         pool = run.population.fill(parse_pool(settings.population.opponents))
-        matchups = training_matchups(settings, pool, run.session.game.seats, step)
         policies = run.session.policies.load([AGENT, *pool], run.learner.state.trained)
-        played = run.runner.play(matchups, policies, SamplingOptions(settings.rollout.temperature))
-        del policies
+        play = functools.partial(_play, run, pool, policies)
+        first_draw = play(range(settings.rollout.groups), 0)
+        usage, waited = run.runner.usage, run.runner.workers.seconds_waited
     with timed("credit"):
-        credits = assign_credit(played, settings.credit)
+        played, credits, redrawn = credit_with_redraws(first_draw, play, settings.credit)
+        del policies, play
         order = seeds.derive(settings.seed, "minibatches", step)
         examples = make_examples(played, credits, settings.loss.on_reflections, order)
         batches = minibatches(examples, settings.learner, run.learner.rows.tokens, order)
@@ -69,11 +100,42 @@ def take_step(run: TrainingRun) -> tuple[list[MetaEpisode], list[list[Example]]]
         run.check_lock()
         run.logger.write_transcripts(step, played, credits)
         row |= metrics.play_metrics(played, credits)
-        row |= metrics.sampler_metrics(hosts.all_gather(run.runner.usage))
-    row |= timed.read() | {"time/game_host": run.runner.workers.seconds_waited}
-    run.logger.write_metrics(step, row | metrics.speed_metrics(row, run.learner.spec))
-    run.step, run.population = step, run.population.record(played)
-    return played, batches
+        if settings.credit.redraws:  # Scores of the groups that were kept would be biased.
+            row |= metrics.score_metrics(first_draw) | {"redrawn_groups": redrawn}
+        row |= metrics.sampler_metrics(hosts.all_gather(usage))
+    row |= timed.read() | {"time/game_host": waited}
+    row |= metrics.speed_metrics(row, run.learner.spec)
+    run.logger.write_metrics(step, row)
+    run.step, run.population = step, run.population.record(first_draw)
+    return Step(played, batches, row)
+
+
+def _play(
+    run: TrainingRun,
+    pool: Pool,
+    policies: Mapping[str, Variables],
+    groups: Collection[int],
+    attempt: int,
+) -> list[MetaEpisode]:
+    """Plays these groups of the next step."""
+    settings = run.session.settings
+    matchups = training_matchups(settings, pool, run.session.game.seats, run.step + 1, attempt)
+    chosen = [matchup for matchup in matchups if matchup.group in groups]
+    return run.runner.play(chosen, policies, SamplingOptions(settings.rollout.temperature))
+
+
+def _call_back(callback: Callback, run: TrainingRun, row: Mapping[str, float]) -> bool:
+    """Whether the callback ends the run. If it raises, the step is saved first."""
+    failure, ending = None, False
+    try:
+        ending = hosts.is_leader() and bool(callback(run.step, dict(row)))
+    except Exception as error:
+        failure = error
+    ending, failed = hosts.all_gather((ending, failure is not None))[0]
+    if failed:
+        run.save()
+        raise failure or RunError("The callback failed on the first host.")
+    return ending
 
 
 def _evaluate(run: TrainingRun) -> Evaluation:

@@ -194,7 +194,7 @@ def saved_arrays(workdir, step, store="checkpoints", items=("trained", "adam")):
     return {str(name): array.tobytes() for name, array in jax.tree.leaves_with_path(trees)}
 
 
-def assert_same_run(one, other):
+def assert_same_run(one, other, items=("trained", "adam")):
     """Two finished runs agree bit for bit, timings aside."""
     assert untimed_metrics(one) == untimed_metrics(other) != []
     for pattern in ("evaluations.jsonl", "transcripts/*.jsonl"):
@@ -203,7 +203,7 @@ def assert_same_run(one, other):
         ]
         assert files[0] == files[1] != {}, pattern
     last = untimed_metrics(one)[-1]["step"]
-    assert saved_arrays(one, last) == saved_arrays(other, last)
+    assert saved_arrays(one, last, items=items) == saved_arrays(other, last, items=items)
 
 
 def contents(folder):

@@ -11,6 +11,7 @@ import numpy as np
 
 from mage_jax.config.sections.learning import CreditSettings
 from mage_jax.credit.returns import episode_signals, turn_returns
+from mage_jax.credit.users_function import users_advantages
 from mage_jax.rollout.records import MetaEpisode
 
 _EPSILON = 1e-6
@@ -58,6 +59,8 @@ def assign_credit(played: Sequence[MetaEpisode], credit: CreditSettings) -> list
     if credit.scale_by_opponent:
         opponents = _label(played[index].matchup.opponent for index, _ in turns)
         advantages /= _spread(_centre(advantages, opponents, False), opponents) + _EPSILON
+    if credit.function:
+        advantages = users_advantages(credit.function, played, returns, advantages)
 
     cuts = np.cumsum([len(meta.turns) for meta in played])[:-1]
     return list(map(Credit, np.split(returns, cuts), np.split(advantages, cuts)))

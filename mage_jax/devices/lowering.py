@@ -12,6 +12,7 @@ from mage_jax.devices.placement import Placement
 from mage_jax.learning import packing, update
 from mage_jax.learning.batch import Batch, Targets
 from mage_jax.learning.gradient import Constants
+from mage_jax.learning.optimizers import rates_at
 from mage_jax.models import sharding, weights
 from mage_jax.models.decoder import Decoder, Variables
 from mage_jax.sampling import programs
@@ -81,7 +82,7 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
     nodes = array(jnp.int32, *leading, rows.tokens)
     batch = Batch(nodes, nodes, nodes, tuple(kinds), array(jnp.int32))
     state, constants = update.state_layout(learner, settings.optimizer), constants_layout(placement)
-    rates = update.rates_at(1, settings)
+    rates = rates_at(1, settings)
     return update.update.lower(learner, settings.optimizer, state, constants, batch, rates)
 
 

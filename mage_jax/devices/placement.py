@@ -13,6 +13,7 @@ from mage_jax.config.sections.devices import MeshSettings
 from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.learning.gradient import LearnerSpec
+from mage_jax.learning.objectives import load_objective
 from mage_jax.learning.packing import RowShape
 from mage_jax.models import attention, sharding, weights
 from mage_jax.models.architecture import Architecture
@@ -91,7 +92,15 @@ def place(
     shorter = tuple(tokens * quarters // 4 for quarters in (3, 2, 1)) if is_slow(decoder) else ()
     rows = RowShape(count, tokens, min(learner.logit_chunk, tokens), shorter)
     temperature = settings.rollout.temperature
-    learner_spec = LearnerSpec(decoder, settings.loss, temperature, model.attention, rows.chunk)
+    learner_spec = LearnerSpec(
+        decoder,
+        settings.loss,
+        temperature,
+        model.attention,
+        rows.chunk,
+        load_objective(settings.loss),
+        settings.rollout.response_tokens,
+    )
 
     ordered = sorted(local_devices, key=lambda device: device.id)
     size = len(ordered) // _replicas(settings, decoder, ordered, device_bytes)

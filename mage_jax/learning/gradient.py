@@ -5,6 +5,7 @@ straight back, so no logits outlive their chunk and none are computed twice.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import flax.struct
@@ -31,6 +32,7 @@ class LearnerSpec:
     attention: str
     chunk: int
     objective: Objective = ppo
+    response_tokens: int = 1
 
     @property
     def collection(self) -> str:
@@ -88,7 +90,7 @@ class _Chunk:
 def gradient(
     spec: LearnerSpec, trained: Any, constants: Constants, batch: Batch, entropy_weight: Any
 ) -> tuple[Any, Sums]:
-    """The gradient of the mean loss over all sampled tokens, and the means of its parts.
+    """The gradient of the mean loss, and the means over all sampled tokens of what is logged.
 
     Args:
       trained: The weights to differentiate by: the adapter under LoRA, else all of them.
@@ -112,8 +114,10 @@ def gradient(
     total, sums = jax.lax.fori_loop(0, batch.microbatches, add_microbatch, start)
     count = jnp.maximum(sum(targets.weight.sum() for targets in batch.targets), 1)
     means = {name: value / count for name, value in sums.items()}
-    means |= {"logprob_gap": sums["logprob_gap"], "tokens": count}
-    return jax.tree.map(lambda part: part / count, total), means
+    turns = sum((targets.weight / targets.turn_tokens).sum() for targets in batch.targets)
+    divisor = count if spec.loss.mean_over == "token" else jnp.maximum(jnp.round(turns), 1)
+    means |= {"loss": sums["loss"] / divisor, "logprob_gap": sums["logprob_gap"], "tokens": count}
+    return jax.tree.map(lambda part: part / divisor, total), means
 
 
 def rescore(spec: LearnerSpec, trained: Any, constants: Constants, batch: Batch) -> Batch:
@@ -152,9 +156,13 @@ def _microbatch_gradient(
         reference = _forward(spec, constants.reference(), rows)
     output, pull_back = jax.vjp(forward, trained)
 
+    turn_log_ratios = _turn_log_ratios(spec, output, rows, constants.writable)
+
     def chunk_loss(ours: _Output, chunk: _Chunk) -> tuple[jax.Array, Sums]:
         theirs = reference.at(chunk.node) if reference else None
-        terms = _terms(spec, ours, theirs, chunk, constants.writable, entropy_weight)
+        terms = _terms(
+            spec, ours, theirs, chunk, constants.writable, entropy_weight, turn_log_ratios
+        )
         terms = {name: jnp.where(chunk.inside, term, 0) for name, term in terms.items()}
         return terms["loss"].sum(), terms
 
@@ -188,12 +196,19 @@ def _terms(
     chunk: _Chunk,
     writable: jax.Array,
     entropy_weight: jax.Array,
+    turn_log_ratios: jax.Array,
 ) -> Sums:
     """The loss of each target, surrogate − entropy bonus + β·KL, and what is logged about it."""
     settings, targets = spec.loss, chunk.targets
     logprob, entropy = _score(spec, ours, chunk, writable)
-    tokens = loss.SampledTokens(logprob, targets.old_logprob, targets.advantage)
+    own_turn = jnp.take_along_axis(turn_log_ratios, targets.turn, axis=1)
+    tokens = loss.SampledTokens(logprob, targets.old_logprob, targets.advantage, own_turn)
+    # The other targets get the values of an ordinary token, at which no gradient is NaN.
+    ordinary = loss.SampledTokens(-1.0, -1.0, 1.0, 0.0)  # type: ignore[arg-type]
+    tokens = jax.tree.map(functools.partial(jnp.where, chunk.inside), tokens, ordinary)
     surrogate, clipped = spec.objective(tokens, settings)
+    if cap := settings.sampler_weight_cap:
+        surrogate *= loss.sampler_weight(targets.old_logprob, targets.sampler_logprob, cap)
     share = settings.text_entropy_share if chunk.allowed is None else 1
     terms = {
         "loss": surrogate - share * entropy_weight * entropy,
@@ -205,7 +220,26 @@ def _terms(
     if reference:
         terms["kl"] = loss.k3(logprob, _score(spec, reference, chunk, writable)[0])
         terms["loss"] += settings.kl_weight * terms["kl"]
-    return terms
+    lengths: dict[str, Any] = {
+        "token": 1,
+        "turn": targets.turn_tokens,
+        "constant": spec.response_tokens,
+    }
+    return terms | {"loss": terms["loss"] / lengths[settings.mean_over]}
+
+
+def _turn_log_ratios(
+    spec: LearnerSpec, output: _Output, rows: Batch, writable: jax.Array
+) -> jax.Array:
+    """[B, turns] The mean of log π − log π_old over each turn. It costs a pass over the logits."""
+    means = jnp.zeros((len(rows.tokens), sum(each.turn.shape[1] for each in rows.targets)))
+    if spec.objective in loss.WITHOUT_TURN_RATIO:
+        return means
+    each_row = jnp.arange(len(means))[:, None]
+    for targets in rows.targets:
+        log_ratios = _logprobs(spec, output, targets, writable) - targets.old_logprob
+        means = means.at[each_row, targets.turn].add(log_ratios / targets.turn_tokens)
+    return means
 
 
 def _forward(spec: LearnerSpec, variables: Variables, rows: Batch) -> _Output:

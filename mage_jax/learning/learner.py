@@ -8,9 +8,10 @@ import numpy as np
 
 from mage_jax.config.sections.learning import OptimizerSettings
 from mage_jax.errors import RunError
-from mage_jax.learning import packing, update
+from mage_jax.learning import objectives, packing, update
 from mage_jax.learning.batch import Batch
 from mage_jax.learning.gradient import Constants, LearnerSpec
+from mage_jax.learning.optimizers import Rates
 
 _MOST_SKIPS_IN_A_ROW = 3
 _PER_TOKEN = ("loss", "entropy", "kl", "approx_kl", "clip_fraction")
@@ -29,7 +30,7 @@ class Learner:
     _skips_in_a_row: int = 0
 
     def learn(
-        self, minibatches: Sequence[Sequence[packing.Example]], rates: update.Rates
+        self, minibatches: Sequence[Sequence[packing.Example]], rates: Rates
     ) -> dict[str, float]:
         """One optimiser step for each mini-batch. Each is packed while the one before it runs."""
         counts: list[packing.Counts] = []
@@ -40,7 +41,7 @@ class Learner:
             return update.place_batch(batch, self.spec.decoder.mesh)
 
         batches: Iterable[Batch] = map(prepare, minibatches)
-        if self.spec.loss.recompute_logprobs:
+        if self.spec.loss.recompute_logprobs or self.spec.loss.sampler_weight_cap:
             before = (self.spec, self.state.trained, self.constants)
             batches = [update.rescore(*before, batch) for batch in batches]
         results = []
@@ -51,6 +52,10 @@ class Learner:
             results.append(result)
         results = jax.device_get(results)
         for result in results:
+            if result["skipped_updates"] and self.spec.loss.name not in objectives.BUILT_IN:
+                raise RunError(
+                    f"loss.name '{self.spec.loss.name}' gave a loss or gradient that is not finite."
+                )
             self._skips_in_a_row = self._skips_in_a_row + 1 if result["skipped_updates"] else 0
             if self._skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
                 raise RunError(

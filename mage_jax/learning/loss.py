@@ -20,11 +20,13 @@ class SampledTokens:
       logprob: log π of each token under the weights being trained. The gradient flows through it.
       old_logprob: The same, under the weights that drew it.
       advantage: That of its turn.
+      turn_log_ratio: The mean of `logprob − old_logprob` over its turn, with no gradient.
     """
 
     logprob: jax.Array
     old_logprob: jax.Array
     advantage: jax.Array
+    turn_log_ratio: jax.Array
 
 
 # Gives each token's loss, and whether it was clipped.
@@ -32,8 +34,46 @@ Objective = Callable[[SampledTokens, LossSettings], tuple[jax.Array, jax.Array]]
 
 
 def ppo(tokens: SampledTokens, settings: LossSettings) -> tuple[jax.Array, jax.Array]:
-    log_ratio = tokens.logprob - tokens.old_logprob
-    return clipped_surrogate(log_ratio, tokens.advantage, settings.clip, settings.dual_clip)
+    """PPO's clipped surrogate, with separate clips and the dual clip.
+
+    With r = π / π_old, the loss is max(−A·r, −A·clip(r, 1 − ε_low, 1 + ε_high)) (Schulman et al.,
+    arXiv 1707.06347; Yu et al., arXiv 2503.14476), and no more than −A·c when A < 0 (Ye et al.,
+    arXiv 1912.09729).
+
+    Args:
+      tokens: π, π_old and A.
+      settings: `clip`, `clip_high` and `dual_clip` are ε_low, ε_high and c.
+    """
+    advantage = tokens.advantage
+    loss, clipped = _clipped_surrogate(tokens.logprob - tokens.old_logprob, advantage, settings)
+    loss = jnp.where(advantage < 0, jnp.minimum(loss, -advantage * settings.dual_clip), loss)
+    return loss, clipped
+
+
+def gspo(tokens: SampledTokens, settings: LossSettings) -> tuple[jax.Array, jax.Array]:
+    """The clipped surrogate of the turn's ratio s = (Π π / π_old)^(1/|y|) (GSPO, arXiv 2507.18071).
+
+    Each token gets sg[s]·π / sg[π], where sg stops the gradient. The mean of these over a turn has
+    the value and the gradient of s.
+
+    Args:
+      tokens: π, log s and A.
+      settings: `clip` and `clip_high`.
+    """
+    log_ratio = tokens.turn_log_ratio + tokens.logprob - jax.lax.stop_gradient(tokens.logprob)
+    return _clipped_surrogate(log_ratio, tokens.advantage, settings)
+
+
+def cispo(tokens: SampledTokens, settings: LossSettings) -> tuple[jax.Array, jax.Array]:
+    """−sg[clip(r, 1 − ε_low, 1 + ε_high)]·A·log π, from CISPO (arXiv 2506.13585).
+
+    Args:
+      tokens: π, π_old and A, with r = π / π_old.
+      settings: `clip` and `clip_high` are ε_low and ε_high.
+    """
+    ratio = jax.lax.stop_gradient(_ratio(tokens.logprob - tokens.old_logprob))
+    weight = jnp.clip(ratio, *settings.clip_range)
+    return -weight * tokens.advantage * tokens.logprob, weight != ratio
 
 
 def likelihood(tokens: SampledTokens, settings: LossSettings) -> tuple[jax.Array, jax.Array]:
@@ -41,27 +81,31 @@ def likelihood(tokens: SampledTokens, settings: LossSettings) -> tuple[jax.Array
     return -tokens.logprob, jnp.zeros(tokens.logprob.shape, bool)
 
 
-def clipped_surrogate(
-    log_ratio: jax.Array, advantage: jax.Array, clip: float, dual_clip: float
-) -> tuple[jax.Array, jax.Array]:
-    """PPO's loss with the dual clip, and where the ordinary clip binds.
+WITHOUT_TURN_RATIO = (ppo, cispo, likelihood)
 
-    With r = π / π_old, the loss is max(−A·r, −A·clip(r, 1 − ε, 1 + ε)) (Schulman et al., arXiv
-    1707.06347), and no more than −A·c when A < 0 (Ye et al., arXiv 1912.09729).
+
+def sampler_weight(old_logprob: jax.Array, sampler_logprob: jax.Array, cap: float) -> jax.Array:
+    """min(π_old / π_sampler, C): the truncated importance weight between learner and sampler.
 
     Args:
-      log_ratio: log r, for each token.
-      advantage: A, of the same shape.
-      clip: ε.
-      dual_clip: c.
+      old_logprob: log π_old of each token, as the learner computes it before its first update.
+      sampler_logprob: The log-probability with which the token was really drawn.
+      cap: C.
     """
+    return jnp.minimum(_ratio(old_logprob - sampler_logprob), cap)
+
+
+def _clipped_surrogate(
+    log_ratio: jax.Array, advantage: jax.Array, settings: LossSettings
+) -> tuple[jax.Array, jax.Array]:
     chex.assert_equal_shape([log_ratio, advantage])
-    ratio = jnp.exp(jnp.clip(log_ratio, -_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO))
-    plain = -advantage * ratio
-    clipped = -advantage * jnp.clip(ratio, 1 - clip, 1 + clip)
-    loss = jnp.where(clipped > plain, clipped, plain)
-    loss = jnp.where(advantage < 0, jnp.minimum(loss, -advantage * dual_clip), loss)
-    return loss, clipped > plain
+    ratio = _ratio(log_ratio)
+    plain, clipped = -advantage * ratio, -advantage * jnp.clip(ratio, *settings.clip_range)
+    return jnp.where(clipped > plain, clipped, plain), clipped > plain
+
+
+def _ratio(log_ratio: jax.Array) -> jax.Array:
+    return jnp.exp(jnp.clip(log_ratio, -_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO))
 
 
 def k3(logprob: jax.Array, other_logprob: jax.Array) -> jax.Array:

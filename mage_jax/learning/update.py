@@ -10,10 +10,10 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mage_jax.config.sections.learning import OptimizerSettings
-from mage_jax.config.settings import Settings
 from mage_jax.learning import gradient
 from mage_jax.learning.batch import Batch
 from mage_jax.learning.gradient import Constants, LearnerSpec
+from mage_jax.learning.optimizers import Rates, make_optimizer
 from mage_jax.models import sharding, weights
 
 
@@ -25,44 +25,23 @@ class TrainState:
     optimizer: optax.OptState
 
 
-@flax.struct.dataclass
-class Rates:
-    """The values that follow a schedule."""
-
-    learning_rate: float
-    entropy_weight: float
-
-
-def rates_at(step: int, settings: Settings) -> Rates:
-    """The rates of training step `step`, from 1. They ignore `steps`, so a run can be extended."""
-    optimizer, loss = settings.optimizer, settings.loss
-    progress = min((step - 1) / optimizer.decay_steps, 1.0) if optimizer.decay_steps else 0.0
-    return Rates(
-        optimizer.learning_rate * (1 + progress * (optimizer.final_rate_share - 1)),
-        loss.entropy_weight * (1 + progress * (loss.final_entropy_share - 1)),
-    )
-
-
-def make_optimizer(settings: OptimizerSettings, learning_rate: Any) -> optax.GradientTransformation:
-    """AdamW on the clipped gradient. Its state does not depend on the arguments' values."""
-    return optax.chain(
-        optax.clip_by_global_norm(settings.max_gradient_norm),
-        optax.adamw(learning_rate, weight_decay=settings.weight_decay),
-    )
-
-
 def state_layout(spec: LearnerSpec, settings: OptimizerSettings) -> TrainState:
     """A `ShapeDtypeStruct` with its sharding for each array of the state."""
     trained = weights.layout(spec.decoder, spec.collection)
     optimizer, everywhere = make_optimizer(settings, 0.0), sharding.replicated(spec.decoder.mesh)
-    state = optax.tree_map_params(
-        optimizer,
-        lambda _, weight: weight,
-        jax.eval_shape(optimizer.init, trained),
-        trained,
-        transform_non_params=lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere),
-    )
-    return TrainState(trained, state)
+    state = jax.eval_shape(optimizer.init, trained)
+    by_path = dict(jax.tree.leaves_with_path(trained))
+
+    def placed(path: tuple, array: Any) -> Any:
+        """What mirrors a weight is split as that is. Counts and factored moments are small."""
+        mirrored = (by_path.get(path[start:]) for start in range(len(path)))
+        weight = next(
+            (each for each in mirrored if getattr(each, "shape", None) == array.shape), None
+        )
+        where = everywhere if weight is None else weight.sharding
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
+
+    return TrainState(trained, jax.tree.map_with_path(placed, state))
 
 
 def initial_state(spec: LearnerSpec, settings: OptimizerSettings, trained: Any) -> TrainState:
@@ -96,7 +75,7 @@ def update(
     batch: Batch,
     rates: Rates,
 ) -> tuple[TrainState, dict[str, jax.Array]]:
-    """One step of AdamW. If the loss or the gradient is not finite, the state stays as it was."""
+    """One optimiser step. If the loss or the gradient is not finite, the state stays as it was."""
     grads, metrics = gradient.gradient(spec, state.trained, constants, batch, rates.entropy_weight)
     changes, optimizer = make_optimizer(settings, rates.learning_rate).update(
         grads, state.optimizer, state.trained

@@ -35,13 +35,18 @@ def demonstration_matchups(settings: Settings, seats: int, step: int) -> list[Ma
     return [dataclasses.replace(matchup, agent=agent) for matchup in matchups]
 
 
-def training_matchups(settings: Settings, pool: Pool, seats: int, step: int) -> list[Matchup]:
-    """The meta-episodes of a step, in (group, member) order. Seats alternate between groups."""
+def training_matchups(
+    settings: Settings, pool: Pool, seats: int, step: int, attempt: int = 0
+) -> list[Matchup]:
+    """The meta-episodes of a step, in (group, member) order. Seats alternate between groups.
+
+    Each `attempt` has other seeds, and gives a group the same opponent and seat.
+    """
     rollout, seed = settings.rollout, seeds.derive(settings.seed, "step", step)
     by_group = draw_opponents(pool, rollout.groups, seeds.derive(seed, "opponents"))
     matchups = []
     for group, opponent in enumerate(by_group):
-        group_seed = seeds.derive(seed, group)
+        group_seed = seeds.derive(seed, group, attempt) if attempt else seeds.derive(seed, group)
         opponents = [opponent] * rollout.group_size
         if settings.population.mixed_groups:
             opponents = draw_opponents(pool, rollout.group_size, seeds.derive(group_seed, "mix"))

@@ -11,6 +11,7 @@ from mage_jax.population.pool import parse_pool
 from mage_jax.rollout.contestants import SNAPSHOTS, Contestant, Script, Snapshot
 from mage_jax.rollout.probing import check_budgets, probe_game
 from mage_jax.tokens.chat import Codec
+from mage_jax.user_code import import_function
 
 _PROBED_EPISODES = 8
 
@@ -19,6 +20,8 @@ def check_game_settings(settings: Settings, game: Game) -> None:
     """Raises `UserError` unless the opponents suit the game, and the schedules are complete."""
     _check_opponents(settings, game)
     _check_schedules(settings)
+    if settings.credit.function:
+        import_function(settings.credit.function, "credit.function")
     if settings.rollout.guided and settings.rollout.constrained:
         raise UserError("rollout.guided is for free text: set rollout.constrained=false as well.")
 
@@ -53,6 +56,8 @@ def check_scripts(game: Game, contestants: Iterable[Contestant]) -> None:
 
 def _check_schedules(settings: Settings) -> None:
     shares = (settings.optimizer.final_rate_share, settings.loss.final_entropy_share)
+    if settings.optimizer.schedule == "cosine" and not settings.optimizer.decay_steps:
+        raise UserError("optimizer.schedule=cosine needs optimizer.decay_steps.")
     if shares != (1, 1) and not settings.optimizer.decay_steps:
         raise UserError(
             "optimizer.final_rate_share and loss.final_entropy_share need optimizer.decay_steps."

@@ -60,6 +60,10 @@ def _self_contained(settings: Settings) -> Settings:
         model=sources.with_absolute_path(settings.model),
         prompts=replace(prompts, builder=paths.absolute_import_path(prompts.builder)),
         warm_start=warm_start,
+        credit=replace(
+            settings.credit, function=paths.absolute_import_path(settings.credit.function)
+        ),
+        loss=replace(settings.loss, name=paths.absolute_import_path(settings.loss.name)),
         game=replace(
             game, name=paths.absolute_import_path(game.name), options=game.options | files
         ),

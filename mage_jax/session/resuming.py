@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+import jax
 import optax
 
 from mage_jax.errors import UserError
@@ -30,10 +31,7 @@ def restore_newest(
             _LOG.warning("%s. Going back to step %d.", problem, step)
             checkpoints.delete(later)
         _LOG.info("Resuming after %s.", naming % step)
-        state = update.TrainState(
-            arrays["trained"], optax.tree.set(layout.optimizer, **arrays["adam"])
-        )
-        return step, state, Population.from_json(notes)
+        return step, _state_from(arrays, layout), Population.from_json(notes)
     if damaged:
         raise UserError(
             f"{next(iter(damaged.values()))}. No older checkpoint is whole; to start again from"
@@ -71,6 +69,16 @@ def rewind_snapshots(snapshots: CheckpointStore, population: Population, step: i
 
 
 def stored_arrays(state: update.TrainState) -> dict[str, Any]:
-    """The items of a checkpoint."""
+    """The items of a checkpoint. Adam's state is stored by name, and any other's in order."""
+    if optax.tree.get(state.optimizer, "ScaleByAdamState") is None:
+        leaves = enumerate(jax.tree.leaves(state.optimizer))
+        return {"trained": state.trained, "optimizer": {f"{n:06d}": leaf for n, leaf in leaves}}
     adam = {name: optax.tree.get(state.optimizer, name) for name in ("count", "mu", "nu")}
     return {"trained": state.trained, "adam": adam}
+
+
+def _state_from(arrays: dict[str, Any], layout: update.TrainState) -> update.TrainState:
+    """The inverse of `stored_arrays`. Both items keep the order of the optimiser's own arrays."""
+    leaves = jax.tree.leaves(arrays["adam"] if "adam" in arrays else arrays["optimizer"])
+    optimizer = jax.tree.unflatten(jax.tree.structure(layout.optimizer), leaves)
+    return update.TrainState(arrays["trained"], optimizer)

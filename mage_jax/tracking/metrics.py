@@ -40,7 +40,7 @@ class Stopwatch:
         return {**self._seconds, "time/step": time.perf_counter() - self._started}
 
 
-def play_metrics(played: Sequence[MetaEpisode], credits: Sequence[Credit]) -> dict[str, float]:
+def score_metrics(played: Sequence[MetaEpisode]) -> dict[str, float]:
     series = collections.defaultdict(list)
     for meta in played:
         for number, outcome in enumerate(meta.outcomes, start=1):
@@ -48,10 +48,14 @@ def play_metrics(played: Sequence[MetaEpisode], credits: Sequence[Credit]) -> di
             series[f"success/episode_{number}"].append(outcome.success)
             if meta.matchup.opponent != NOBODY:
                 series[f"opponent/{meta.matchup.opponent.name}"].append(outcome.score)
+    return {name: sum(values) / len(values) for name, values in sorted(series.items())}
+
+
+def play_metrics(played: Sequence[MetaEpisode], credits: Sequence[Credit]) -> dict[str, float]:
     turns = [turn for meta in played for turn in meta.turns]
     count = max(len(turns), 1)
     return {
-        **{name: sum(values) / len(values) for name, values in sorted(series.items())},
+        **score_metrics(played),
         "turns": len(turns),
         "zero_advantage_share": sum(int((c.advantages == 0).sum()) for c in credits) / count,
         "invalid_share": sum(turn.invalid for turn in turns) / count,

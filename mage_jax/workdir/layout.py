@@ -125,6 +125,11 @@ class Workdir:
                 f"{self.root} holds a run that began with another warm start: {'; '.join(fixed)}."
                 " Choose a new --workdir, or change those back."
             )
+        if fixed := [change for change in changes if change.startswith("optimizer.name")]:
+            raise UserError(
+                f"{self.root} holds the state of another optimiser: {fixed[0]}. To go on with the"
+                " new one, choose a new --workdir and name this run as its model.source."
+            )
         return changes
 
     def check_same_model(self, settings: Settings) -> None:

@@ -11,7 +11,8 @@ import pytest
 from mage_jax.config.sections.learning import LossSettings, OptimizerSettings
 from mage_jax.learning import gradient, update
 from mage_jax.learning.gradient import Constants
-from mage_jax.learning.packing import RowShape
+from mage_jax.learning.packing import RowShape, make_example, pack
+from mage_jax.tokens.requests import Drawn, Response
 from tests import toy
 from tests.learning import separate
 
@@ -135,3 +136,22 @@ def test_no_array_holds_more_than_a_chunk_of_logits():
     ]
     beside = {np.prod(np.int64(shape)) // 1009 for shape in shapes if "1009" in shape}
     assert beside == {1, separate.ROWS.rows * separate.ROWS.chunk, toy.ARCHITECTURE.width}
+
+
+def test_forced_tokens_add_nothing_to_the_gradient():
+    """Tokens forced before a draw are only read, just as if the prompt had ended with them."""
+    prompt, forced = toy.words(0, 6), (30, 31, 32)
+    first, second = Drawn(0, (5, 0), (-3.0, -4.0)), Drawn(4, (8,), (-0.5,), (7, 8))
+    guided = Response((5, *forced, 8, 40, 41), (first, second))
+    apart = [
+        make_example(prompt, Response((5, 0), (first,)), 1.0),
+        make_example(
+            (*prompt, 5, *forced), Response((8,), (dataclasses.replace(second, start=0),)), 1.0
+        ),
+    ]
+    ours, expected = (
+        packed_gradient(separate.learner_spec(), pack(examples, separate.ROWS)[0])
+        for examples in ([make_example(prompt, guided, 1.0)], apart)
+    )
+    assert ours[1]["tokens"] == 3
+    assert_same(ours, expected)

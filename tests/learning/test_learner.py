@@ -14,13 +14,14 @@ from mage_jax.errors import RunError
 from mage_jax.learning import update
 from mage_jax.learning.gradient import Constants
 from mage_jax.learning.learner import Learner
+from mage_jax.learning.optimizers import Rates, rates_at
 from tests import toy
 from tests.learning import separate
 
 START = toy.variables(toy.decoder())
 SCORED = list(separate.scored_turns(START))
 OPTIMIZER = OptimizerSettings(weight_decay=0.1, max_gradient_norm=5.0)
-RATES = update.Rates(1e-3, separate.ENTROPY_WEIGHT)
+RATES = Rates(1e-3, separate.ENTROPY_WEIGHT)
 
 
 def make_learner(arrays=START, spec=None):
@@ -144,7 +145,7 @@ def test_later_steps_compile_nothing():
     learner.learn([examples()], RATES)
     with toy.compilations() as compiled:
         for size in range(2, len(SCORED)):
-            learner.learn([examples()[:size]], update.Rates(1e-3 / size, 0.1 / size))
+            learner.learn([examples()[:size]], Rates(1e-3 / size, 0.1 / size))
     assert not compiled
 
 
@@ -159,7 +160,7 @@ def test_bfloat16_arithmetic_does_not_swallow_small_updates(in_bfloat16):
     arrays["params"]["norm"]["weight"][:] = 0.02
     learner = make_learner(arrays, in_bfloat16)
     batch = examples(list(separate.scored_turns(arrays))[:4])
-    learner.learn([batch] * 100, update.Rates(1e-6, 0.0))
+    learner.learn([batch] * 100, Rates(1e-6, 0.0))
     moved = np.abs(np.asarray(learner.state.trained["norm"]["weight"]) - 0.02)
     assert np.median(moved) == pytest.approx(1e-4, rel=0.05)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(learner.state)} == {"float32", "int32"}
@@ -179,5 +180,13 @@ def test_rates_fall_linearly_and_then_stay():
     settings = Settings(
         optimizer=optimizer, loss=LossSettings(entropy_weight=4, final_entropy_share=0)
     )
-    rates = [dataclasses.astuple(update.rates_at(step, settings)) for step in (1, 2, 3, 9)]
+    rates = [dataclasses.astuple(rates_at(step, settings)) for step in (1, 2, 3, 9)]
     assert rates == [(1, 4), (0.75, 2), (0.5, 0), (0.5, 0)]
+
+
+def test_a_warm_up_rises_to_the_peak_from_which_a_cosine_falls():
+    optimizer = OptimizerSettings(
+        learning_rate=3.0, warmup_steps=2, schedule="cosine", decay_steps=3, final_rate_share=1 / 3
+    )
+    rates = [rates_at(step, Settings(optimizer=optimizer)).learning_rate for step in range(1, 8)]
+    assert rates == pytest.approx([1, 2, 3, 2.5, 1.5, 1, 1])

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 
+from mage_jax.config.sections.learning import LossSettings
 from mage_jax.learning import loss
 from mage_jax.models.logits import FORBIDDEN
 
@@ -9,7 +10,7 @@ from mage_jax.models.logits import FORBIDDEN
 def surrogate(log_ratio, advantage):
     """Its value, its slope along the log-ratio, and where it is clipped."""
     value, pull_back, clipped = jax.vjp(
-        lambda x: loss.clipped_surrogate(x, advantage, clip=0.2, dual_clip=3.0),
+        lambda x: loss.ppo(loss.SampledTokens(x, 0 * x, advantage, x), LossSettings()),
         log_ratio,
         has_aux=True,
     )

@@ -71,3 +71,16 @@ def test_prompts_encoded_by_block_equal_the_chat_template(codec, templated, cons
 def test_a_response_ends_at_the_chat_delimiter(codec):
     assert codec.stop_tokens == (2,)
     assert codec.closing[0] == 2
+
+
+def test_a_conversation_is_encoded_as_the_chat_template_does(folder, codec):
+    import transformers
+
+    texts = {"system": "Be brief.", "user": "Bet?", "assistant": "<action>bet</action>"}
+    messages = [{"role": role, "content": texts[role]} for role in (*texts, "user")]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    )
+    ours = codec.encode_conversation("Be brief.", ["Bet?", "<action>bet</action>", "Bet?"])
+    assert list(ours) == expected

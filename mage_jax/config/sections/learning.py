@@ -25,12 +25,37 @@ class CreditSettings:
     scale_by_opponent: bool = setting(
         False, "Divide each opponent's advantages by their spread over the step."
     )
+    function: str = setting(
+        "", "A function that gives the advantages: `file.py:name` or `module:name`."
+    )
+    redraws: int = setting(
+        0,
+        "Dynamic sampling: how often a group whose advantages are all 0 may be replaced.",
+        least=0,
+        most=100,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class LossSettings:
-    clip: float = setting(0.2, "PPO's clip range.", above=0)
-    dual_clip: float = setting(3.0, "Largest ratio under a negative advantage.", above=1)
+    name: str = setting(
+        "ppo", "`ppo`, `gspo`, `cispo`, or a function: `file.py:name` or `module:name`."
+    )
+    clip: float = setting(0.2, "The ratio is clipped from 1 less this.", above=0)
+    clip_high: float = setting(0.0, "And up to 1 plus this; 0 is the same as `clip`.", least=0)
+    average: str = setting(
+        "auto",
+        "The mean is over tokens, over turns, or over turns that count as `rollout.response_tokens`"
+        " long. `auto` is `turn` for GSPO, else `token`.",
+        one_of=("auto", "token", "turn", "constant"),
+    )
+    sampler_weight_cap: float = setting(
+        0.0,
+        "If set, tokens are weighted by learner over sampler probability, up to this. It implies"
+        " `recompute_logprobs`.",
+        least=0,
+    )
+    dual_clip: float = setting(3.0, "PPO's largest ratio under a negative advantage.", above=1)
     entropy_weight: float = setting(0.001, "Weight of the entropy bonus.", least=0)
     final_entropy_share: float = setting(
         1.0, "Share of that weight left after `optimizer.decay_steps`.", least=0
@@ -46,15 +71,33 @@ class LossSettings:
         False, "Take old log-probabilities from the learner rather than the sampler."
     )
 
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        return 1 - self.clip, 1 + (self.clip_high or self.clip)
+
+    @property
+    def mean_over(self) -> str:
+        automatic = "turn" if self.name == "gspo" else "token"
+        return automatic if self.average == "auto" else self.average
+
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerSettings:
-    learning_rate: float = setting(1e-6, "AdamW's learning rate.", least=0)
+    name: str = setting(
+        "adamw",
+        "The optimiser, from optax; `sgd` has momentum 0.9.",
+        one_of=("adamw", "adafactor", "lion", "sgd"),
+    )
+    learning_rate: float = setting(1e-6, "The learning rate at its peak.", least=0)
+    warmup_steps: int = setting(0, "Steps over which it first rises linearly.", least=0)
+    schedule: str = setting("linear", "How it then falls.", one_of=("linear", "cosine"))
     final_rate_share: float = setting(1.0, "Share of it left after `decay_steps`.", least=0)
     decay_steps: int = setting(
-        0, "Steps over which the rate and the entropy weight change linearly; 0 is never.", least=0
+        0,
+        "Steps over which the rate, after its warm-up, and the entropy weight fall; 0 is never.",
+        least=0,
     )
-    weight_decay: float = setting(0.01, "AdamW's weight decay.", least=0)
+    weight_decay: float = setting(0.01, "Decoupled weight decay.", least=0)
     max_gradient_norm: float = setting(1.0, "The gradient is clipped to this norm.", above=0)
 
 

@@ -14,6 +14,7 @@ from mage_jax.errors import Stopped
 from mage_jax.learning import loss, update
 from mage_jax.learning.learner import Learner
 from mage_jax.learning.minibatches import minibatches
+from mage_jax.learning.optimizers import Rates
 from mage_jax.population.membership import Population
 from mage_jax.session import resuming
 from mage_jax.session.opening import Session
@@ -79,6 +80,6 @@ def _take_step(
     order = seeds.derive(settings.seed, "warm start", "minibatches", step)
     batches = minibatches(source(runner, step), settings.learner, learner.rows.tokens, order)
     rate = settings.warm_start.learning_rate * (1 - (step - 1) / settings.warm_start.steps)
-    row = learner.learn(batches, update.Rates(rate, entropy_weight=0.0))
+    row = learner.learn(batches, Rates(rate, entropy_weight=0.0))
     seconds = time.perf_counter() - started
     return {"step": step, "loss": row["loss"], "grad_norm": row["grad_norm"], "time/step": seconds}
