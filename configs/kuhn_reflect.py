@@ -35,8 +35,9 @@ def _smol() -> ConfigDict:
     config.eval.every = config.steps  # Scores the model after its warm start too.
     config.warm_start.update(steps=8, batch=256, learning_rate=1e-3, notes=("opponent",))
     # A low temperature keeps stray words rare, and each of those is a branch that costs tokens.
-    config.rollout.update(prompt_tokens=160, response_tokens=24, temperature=0.5)
-    config.optimizer.learning_rate = 3e-4
+    config.rollout.update(prompt_tokens=160, response_tokens=24, temperature=0.6)
+    # Adam's first steps are its largest, and at the full rate they break the notes' format.
+    config.optimizer.update(learning_rate=2e-4, warmup_steps=5)
     config.learner.row_tokens = 352
     config.loss.text_entropy_share = 0.0
     config.sampler.update(rows=256, cache_tokens=16384)
