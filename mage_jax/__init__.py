@@ -7,7 +7,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mage_jax.errors import RunError, UserError
-from mage_jax.games.protocol import Episode, Game, IllegalAction, Opponent, Outcome, View
+from mage_jax.games.protocol import (
+    AdaptiveOpponent,
+    Episode,
+    Game,
+    IllegalAction,
+    Opponent,
+    Outcome,
+    SimultaneousEpisode,
+    View,
+)
 
 if TYPE_CHECKING:
     from mage_jax.agent import load_agent
@@ -22,6 +31,7 @@ if TYPE_CHECKING:
     from mage_jax.training import Callback, train
 
 __all__ = [
+    "AdaptiveOpponent",
     "AdvantageFunction",
     "Callback",
     "Episode",
@@ -32,6 +42,7 @@ __all__ = [
     "Prompt",
     "RunError",
     "SampledTokens",
+    "SimultaneousEpisode",
     "TokenLoss",
     "Turns",
     "UserError",

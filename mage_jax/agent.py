@@ -1,5 +1,6 @@
 """A trained agent to call from your own code."""
 
+import functools
 import itertools
 import os
 
@@ -8,16 +9,19 @@ from mage_jax.errors import UserError
 from mage_jax.games.protocol import Episode, Game, Outcome, View
 from mage_jax.rollout.contestants import AGENT
 from mage_jax.rollout.players import ModelPlayer
+from mage_jax.rollout.probing import probe_game
 from mage_jax.rollout.records import Memory
 from mage_jax.session.local_runner import LocalRunner
 from mage_jax.session.opening import Session, open_session
+
+_PROBED_EPISODES = 8
 
 
 class Agent:
     """Sees the prompts of training, and decodes as in evaluation. The caller holds its memory.
 
     Attributes:
-      game: The game that it was trained on.
+      game: The game that it was trained on; with a mixture, the main one.
     """
 
     def __init__(self, session: Session, step: int | None) -> None:
@@ -28,7 +32,7 @@ class Agent:
 
     def act(self, view: View, memory: Memory = ()) -> str | None:
         """The action for `view`. In free text it may be illegal, or None if none was tagged."""
-        if not view.actions and self._session.settings.rollout.constrained:
+        if not view.actions and self._session.settings.rollout.constrained and not self._is_open:
             raise UserError("This view has no actions. Give act() the view of the seat to move.")
         episode = _SingleView(view)
         self._runner.finish(self._player(memory).act(episode, 0))
@@ -42,6 +46,13 @@ class Agent:
         player = self._player(memory)
         self._runner.finish(player.remember(view))
         return player.memory
+
+    @functools.cached_property
+    def _is_open(self) -> bool:
+        """Whether a seat can be to move in this game with no action listed."""
+        settings = self._session.settings
+        probed = probe_game(self.game, settings.rollout, settings.prompts, _PROBED_EPISODES)
+        return any(turn.kind == "play" and not turn.view.actions for turn in probed)
 
     def _player(self, memory: Memory) -> ModelPlayer:
         session = self._session

@@ -1,17 +1,27 @@
 """Scores a checkpoint, an untrained model or a scripted policy, through the real game workers."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
 
 from etils import epath
 from ml_collections import ConfigDict
 
+from mage_jax.config import mixture
 from mage_jax.config.sections.model import ModelSettings
 from mage_jax.errors import UserError
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.population.pool import evaluated_opponents
-from mage_jax.rollout.contestants import AGENT, Model, Script
+from mage_jax.rollout.contestants import (
+    AGENT,
+    Contestant,
+    Endpoint,
+    LanguageModel,
+    Model,
+    Script,
+    parse_contestant,
+)
 from mage_jax.rollout.records import MetaEpisode
 from mage_jax.session.checks import check_scripts
 from mage_jax.session.opening import Session, open_session
@@ -33,27 +43,37 @@ def evaluate(
       workdir: The run's folder or `gs://` URL.
       config: With a `workdir`, replaces the run's own: for other opponents or more episodes.
       step: The checkpoint or snapshot to score, rather than the newest checkpoint.
-      policy: A scripted policy to score in place of the model.
+      policy: A scripted policy or `api:MODEL`, to score in place of the model.
       transcripts: A new file in which to save the meta-episodes, one on each line.
     """
     if step is not None and workdir is None:
         raise UserError("A step names a checkpoint, so it needs a work directory.")
     file = None if transcripts is None else _new_file(transcripts)
-    agent = AGENT if policy is None else Script(policy)
+    agent = AGENT if policy is None else _parse_policy(policy)
     session = open_session(config, workdir)
-    contestants = [agent, *evaluated_opponents(session.settings)]
-    needs_model = any(isinstance(each, Model) for each in contestants)
-    if not needs_model:  # Nothing is sampled, so don't fetch a large model.
+    opponents = (evaluated_opponents(each) for each in mixture.split(session.settings).values())
+    contestants = [agent, *itertools.chain.from_iterable(opponents)]
+    if not any(isinstance(each, LanguageModel) for each in contestants):  # Don't fetch a model.
         session = Session(dataclasses.replace(session.settings, model=ModelSettings()))
-    check_scripts(session.game, [agent])
-    trained = session.read_trained(step)[0] if needs_model else None
+    for each in session.games.values():
+        check_scripts(each.game, [agent])
+    needs_weights = any(isinstance(each, Model) for each in contestants)
+    trained = session.read_trained(step)[0] if needs_weights else None
+    lines: list[str] = []
 
     def record(played: Sequence[MetaEpisode]) -> None:
         if file:
-            storage.write(file, "".join(logs.transcript_line(m, session.codec) for m in played))
+            lines.extend(logs.transcript_line(meta, session.codec) for meta in played)
+            storage.write(file, "".join(lines))
 
     with session.runner() as runner:
         return score_agent(session, runner, trained, agent, record=record)
+
+
+def _parse_policy(name: str) -> Contestant:
+    """A model behind an API, or else a script."""
+    named = parse_contestant(name)
+    return named if isinstance(named, Endpoint) else Script(name)
 
 
 def _new_file(location: str | os.PathLike) -> epath.Path:

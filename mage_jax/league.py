@@ -16,12 +16,13 @@ from rich.table import Table
 
 from mage_jax.errors import UserError
 from mage_jax.evaluation.trials import make_trials
+from mage_jax.games import rewards
 from mage_jax.games.loading import load_opponent
 from mage_jax.games.protocol import View
 from mage_jax.models.decoder import Variables
 from mage_jax.population.pool import fixed_part, parse_pool
 from mage_jax.population.ratings import rate
-from mage_jax.rollout.contestants import AGENT, MIRROR, Contestant, Script, Snapshot
+from mage_jax.rollout.contestants import AGENT, MIRROR, Contestant, Endpoint, Script, Snapshot
 from mage_jax.rollout.prompts import encode_prompt
 from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.session.opening import Session, open_session
@@ -34,18 +35,22 @@ class Standing:
     """`rating` is the mean score against all members, and `interval` its 95% interval.
 
     Attributes:
+      interval: None if the game has only one held-out task.
       exploitability: What a best response wins in the first episode, where that is known exactly.
     """
 
     name: str
     rating: float
-    interval: tuple[float, float]
+    interval: tuple[float, float] | None
     exploitability: float | None
 
 
 @dataclasses.dataclass(frozen=True)
 class League:
-    """`cross_play[i][j]` is what member i scores against j, over both seats and all episodes."""
+    """`cross_play[i][j]` is what member i scores with j in every other seat.
+
+    It is the mean over seats and episodes.
+    """
 
     members: tuple[Standing, ...]
     cross_play: list[list[float]]
@@ -64,7 +69,7 @@ class League:
                 str(number),
                 escape(member.name),
                 f"{member.rating:+.3f}",
-                "{:+.3f} to {:+.3f}".format(*member.interval),
+                "{:+.3f} to {:+.3f}".format(*member.interval) if member.interval else "–",
                 "–" if member.exploitability is None else f"{member.exploitability:.3f}",
             )
             cross.append(f"{number:>2} " + " ".join(f"{score:>+{width}.2f}" for score in row))
@@ -84,37 +89,51 @@ def play_league(workdir: str | os.PathLike, config: ConfigDict | None, tasks: in
         rollout=dataclasses.replace(settings.rollout, stop_on_success=False),
     )
     session = dataclasses.replace(session, settings=settings)
-    if (game := session.game).seats != 2:
-        raise UserError(f"A league needs two seats, and '{settings.game.name}' has one.")
+    if session.game.seats == 1:
+        raise UserError(f"A league needs two seats or more, and '{settings.game.name}' has one.")
 
     trained, population = session.read_trained()
     fixed = [
         each for each in fixed_part(parse_pool(settings.population.opponents)) if each != MIRROR
     ]
     members = [AGENT, *map(Snapshot, reversed(population.steps)), *fixed]
-    policies = session.policies
-    scores = np.zeros((tasks, len(members), len(members)))
     with session.runner() as runner:
         exploitabilities = [
-            _exploitability(session, runner, each, policies.load([each], trained))
+            _exploitability(session, runner, each, session.policies.load([each], trained))
             for each in members
         ]
-        for (i, one), (j, other) in itertools.combinations(enumerate(members), 2):
-            matchups = [trial.matchup for trial in make_trials(settings, game, one, other, False)]
-            for meta in runner.play(
-                matchups, policies.load([one, other], trained), SamplingOptions(1.0)
-            ):
-                mean = np.mean([outcome.score for outcome in meta.outcomes])
-                scores[meta.matchup.group, i, j] += mean / game.seats
-    scores -= scores.transpose(0, 2, 1).copy()
-    ratings, margins = (part.tolist() for part in rate(scores))
-    standings = (
-        Standing(member.name, rating, (rating - margin, rating + margin), exploitability)
-        for member, rating, margin, exploitability in zip(
-            members, ratings, margins, exploitabilities, strict=True
-        )
-    )
+        scores = _cross_play(session, runner, members, trained)
+    ratings, margins = rate(scores)
+    standings = []
+    for index, (member, rating) in enumerate(zip(members, ratings.tolist(), strict=True)):
+        margin = None if margins is None else float(margins[index])
+        interval = None if margin is None else (rating - margin, rating + margin)
+        standings.append(Standing(member.name, rating, interval, exploitabilities[index]))
     return League(tuple(standings), scores.mean(axis=0).tolist())
+
+
+def _cross_play(
+    session: Session, runner: RolloutRunner, members: Sequence[Contestant], trained: Any
+) -> np.ndarray:
+    """For each task, what each member scores with each member in all the other seats.
+
+    A member's games against itself are 0 on average in a zero-sum game. With two seats, a pair's
+    games there also give the score of both.
+    """
+    settings, game = session.settings, session.game
+    tasks = min(settings.eval.tasks, game.held_out_tasks or settings.eval.tasks)
+    zero_sum = rewards.structure(game) == "zero_sum"
+    mirrored = zero_sum and game.seats == 2
+    scores = np.zeros((tasks, len(members), len(members)))
+    for (i, one), (j, other) in itertools.product(enumerate(members), repeat=2):
+        if (zero_sum and i == j) or (mirrored and i > j):
+            continue
+        trials = make_trials(settings, game, one, (other,) * (game.seats - 1), False)
+        policies = session.policies.load([one, other], trained)
+        for meta in runner.play([t.matchup for t in trials], policies, SamplingOptions(1.0)):
+            mean = np.mean([outcome.score for outcome in meta.outcomes])
+            scores[meta.matchup.group, i, j] += mean / game.seats
+    return scores - scores.transpose(0, 2, 1) if mirrored else scores
 
 
 def _exploitability(
@@ -123,7 +142,7 @@ def _exploitability(
     game, rollout, codec = session.game, session.settings.rollout, session.codec
     if isinstance(member, Script):
         return game.exploitability(load_opponent(game, member.name))
-    if not rollout.constrained:  # The chance of an action in free text has no closed form.
+    if isinstance(member, Endpoint) or not rollout.constrained:  # Free text has no closed form.
         return None
 
     def probabilities(views: Sequence[View]) -> list[list[float]]:

@@ -17,6 +17,11 @@ def local(location: str | os.PathLike) -> Path:
         ) from error
 
 
+def exists(location: str) -> bool:
+    """Whether a file or folder is at `location`, on this machine."""
+    return bool(location) and local(location).exists()
+
+
 def is_url(location: str) -> bool:
     """True for a bucket's URL. Raises for any other kind."""
     if "://" in location and not location.startswith("gs://"):

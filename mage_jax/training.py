@@ -20,13 +20,13 @@ from mage_jax.learning.optimizers import rates_at
 from mage_jax.learning.packing import Example
 from mage_jax.models.decoder import Variables
 from mage_jax.population.matchmaking import training_matchups
-from mage_jax.population.pool import Pool, parse_pool
+from mage_jax.population.pool import named_opponents
 from mage_jax.rollout.contestants import AGENT
 from mage_jax.rollout.records import MetaEpisode
 from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.session.opening import open_session
 from mage_jax.session.run import TrainingRun, open_run
-from mage_jax.session.scoring import score_agent
+from mage_jax.session.scoring import api_usage, score_agent
 from mage_jax.tracking import metrics
 
 _LOG = logging.getLogger(__name__)
@@ -83,9 +83,9 @@ def take_step(run: TrainingRun) -> Step:
     settings, step, timed = run.session.settings, run.step + 1, metrics.Stopwatch()
     with timed("rollout"):
         run.take_snapshot()
-        pool = run.population.fill(parse_pool(settings.population.opponents))
+        pool = run.population.fill(dict.fromkeys(named_opponents(settings, held_out=False), 1.0))
         policies = run.session.policies.load([AGENT, *pool], run.learner.state.trained)
-        play = functools.partial(_play, run, pool, policies)
+        play = functools.partial(_play, run, policies)
         first_draw = play(range(settings.rollout.groups), 0)
         usage, waited = run.runner.usage, run.runner.workers.seconds_waited
     with timed("credit"):
@@ -102,6 +102,7 @@ def take_step(run: TrainingRun) -> Step:
         row |= metrics.play_metrics(played, credits)
         if settings.credit.redraws:  # Scores of the groups that were kept would be biased.
             row |= metrics.score_metrics(first_draw) | {"redrawn_groups": redrawn}
+        row |= metrics.api_metrics(api_usage(run.runner))
         row |= metrics.sampler_metrics(hosts.all_gather(usage))
     row |= timed.read() | {"time/game_host": waited}
     row |= metrics.speed_metrics(row, run.learner.spec)
@@ -112,14 +113,13 @@ def take_step(run: TrainingRun) -> Step:
 
 def _play(
     run: TrainingRun,
-    pool: Pool,
     policies: Mapping[str, Variables],
     groups: Collection[int],
     attempt: int,
 ) -> list[MetaEpisode]:
     """Plays these groups of the next step."""
     settings = run.session.settings
-    matchups = training_matchups(settings, pool, run.session.game.seats, run.step + 1, attempt)
+    matchups = training_matchups(run.session.games, run.population.fill, run.step + 1, attempt)
     chosen = [matchup for matchup in matchups if matchup.group in groups]
     return run.runner.play(chosen, policies, SamplingOptions(settings.rollout.temperature))
 
@@ -139,7 +139,7 @@ def _call_back(callback: Callback, run: TrainingRun, row: Mapping[str, float]) -
 
 
 def _evaluate(run: TrainingRun) -> Evaluation:
-    absent = run.population.lacks(parse_pool(run.session.settings.eval.opponents))
+    absent = run.population.lacks(named_opponents(run.session.settings))
     for each in absent:
         _LOG.warning("'%s' is not in the population, so this evaluation leaves it out.", each.name)
     trained = run.learner.state.trained

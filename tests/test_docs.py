@@ -25,7 +25,7 @@ def test_links_and_config_flags_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     for name in re.findall(r"--config\.([a-z_.]+)=", text):
-        assert name in known or name.startswith("game.options."), name
+        assert name in known or name.startswith(("game.options.", "game.mixture.")), name
 
 
 @pytest.mark.slow

@@ -17,7 +17,8 @@ HEAVY = {"jax", "jaxlib", "flax", "optax", "orbax", "chex", "torch", "transforme
 FLOORS = (
     {"errors"},
     {"paths", "seeds", "forest"},
-    {"config", "tokens", "user_code"},
+    {"user_code"},
+    {"config", "tokens"},
     {"games", "models"},
     {"rollout", "sampling"},
     {"population", "credit"},
@@ -77,7 +78,9 @@ def test_no_folder_has_more_than_15_modules():
 
 
 def test_one_file_knows_how_contestants_are_spelt():
-    prefix = re.compile(r"""["'](snapshot|run|model):["'{]|\("(snapshot|run|model)", ":",""")
+    prefix = re.compile(
+        r"""["'](snapshot|run|model|api):["'{]|\("(snapshot|run|model|api)", ":","""
+    )
     knowing = {path.name for path in PACKAGE.rglob("*.py") if prefix.search(path.read_text())}
     assert knowing == {"contestants.py"}
 

@@ -59,7 +59,9 @@ def _make_parser() -> argparse.ArgumentParser:
     score.add_argument("--config", help=f"{config} (default: the run's own)")
     which = score.add_mutually_exclusive_group()
     which.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
-    which.add_argument("--policy", help="a scripted policy, such as random or always_bet")
+    which.add_argument(
+        "--policy", help="a scripted policy, such as random or always_bet, or api:MODEL"
+    )
     score.add_argument("--transcripts", metavar="FILE", help="save the games to this new file")
     score.add_argument("--json", action="store_true", help=as_json)
 
@@ -86,8 +88,11 @@ def _make_parser() -> argparse.ArgumentParser:
     play.add_argument("--workdir", required=True, help=workdir)
     play.add_argument("--opponent", help="watch the agent play this opponent in your place")
     play.add_argument("--episodes", type=int, help="how many to play (default: as in training)")
-    play.add_argument("--seat", type=int, choices=(0, 1), default=0, help="yours (default: 0)")
+    play.add_argument("--seat", type=int, default=0, help="yours (default: 0)")
     play.add_argument("--seed", type=int, help="decides the deals (default: new ones each time)")
+
+    for each in (score, prompts, league, play):
+        each.add_argument("--game", metavar="LABEL", help="only this game of game.mixture")
 
     export = command("export", "Write the agent as a Hugging Face model folder.")
     export.add_argument("--workdir", required=True, help=workdir)

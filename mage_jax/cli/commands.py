@@ -9,10 +9,14 @@ from typing import Any
 import rich
 from ml_collections import ConfigDict
 
+from mage_jax.config import mixture
 from mage_jax.config.checking import default_config, freeze, to_config
 from mage_jax.config.overrides import override
 from mage_jax.config.presets import get_config
 from mage_jax.errors import RunError, UserError
+from mage_jax.user_code import printing_to_stderr
+
+_ONE_GAME = ("prompts", "league", "play")
 
 
 def run_train(flags: Namespace) -> None:
@@ -21,7 +25,8 @@ def run_train(flags: Namespace) -> None:
     from mage_jax.training import train
 
     _join_hosts(flags)
-    evaluation = train(config, flags.workdir)
+    with printing_to_stderr():
+        evaluation = train(config, flags.workdir)
     if hosts.is_leader():
         rich.print(evaluation)
 
@@ -31,7 +36,9 @@ def run_eval(flags: Namespace) -> None:
     from mage_jax.evaluating import evaluate
 
     options = {name: getattr(flags, name) for name in ("step", "policy", "transcripts")}
-    _print(evaluate(flags.workdir, config=config, **options), flags)
+    with printing_to_stderr():
+        evaluation = evaluate(flags.workdir, config=config, **options)
+    _print(evaluation, flags)
 
 
 def run_prompts(flags: Namespace) -> None:
@@ -47,8 +54,11 @@ def run_league(flags: Namespace) -> None:
     from mage_jax.workdir import storage
     from mage_jax.workdir.layout import Workdir
 
-    league = play_league(flags.workdir, config, flags.tasks)
+    with printing_to_stderr():
+        league = play_league(flags.workdir, config, flags.tasks)
     _print(league, flags)
+    if flags.game:  # The report shows the main game's league.
+        return
     with contextlib.suppress(OSError):  # It is kept for the report, but the run may be read-only.
         storage.write(Workdir(flags.workdir).league, json.dumps(league.to_json()))
 
@@ -76,7 +86,9 @@ def run_plan(flags: Namespace) -> None:
     config = _config(flags)
     from mage_jax.planning import plan
 
-    _print(plan(config, flags.topology), flags)
+    with printing_to_stderr():
+        planned = plan(config, flags.topology)
+    _print(planned, flags)
 
 
 def run_doctor(flags: Namespace) -> None:
@@ -133,7 +145,9 @@ def _config(flags: Namespace) -> ConfigDict:
         else:
             config = to_config(workdir.read_settings())
     config = override(config, flags.overrides)
-    freeze(config)
+    settings, game = freeze(config), getattr(flags, "game", None)
+    if game or flags.command in _ONE_GAME:
+        return to_config(mixture.only(settings, game or ""))
     return config
 
 

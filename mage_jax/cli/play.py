@@ -4,19 +4,20 @@ import contextlib
 import dataclasses
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ml_collections import ConfigDict
 from rich.console import Console
 
 from mage_jax import seeds
 from mage_jax.errors import UserError
-from mage_jax.games.protocol import Episode, Opponent, Outcome
+from mage_jax.games.protocol import Episode, IllegalAction, Outcome
 from mage_jax.population.matchmaking import episode_starts
-from mage_jax.rollout.contestants import NOBODY, PERSON, SNAPSHOTS, Contestant, parse_contestant
-from mage_jax.rollout.meta_episode import MetaEpisodeRunner, Player
-from mage_jax.rollout.parsing import spell_as_listed
-from mage_jax.rollout.players import Playing, ScriptedPlayer
+from mage_jax.population.pool import draw_lineups, fixed_part, parse_pool
+from mage_jax.rollout.contestants import PERSON, SNAPSHOTS, Contestant, Lineup, parse_contestant
+from mage_jax.rollout.meta_episode import MetaEpisodeRunner
+from mage_jax.rollout.parsing import as_message, spell_as_listed
+from mage_jax.rollout.players import Player, Playing
 from mage_jax.rollout.records import Matchup, Memory, Turn
 from mage_jax.session.local_runner import LocalRunner
 from mage_jax.session.opening import Session, open_session
@@ -33,25 +34,33 @@ def play(
     seat: int,
     seed: int | None,
 ) -> None:
-    """Plays one meta-episode. `seat` is the person's or `opponent`'s; the agent has the other."""
+    """Plays one meta-episode. `seat` is the person's or `opponent`'s, and the agent has the next.
+
+    Any further seats go to `opponent`, or beside a person, to draws from the training pool.
+    """
     if episodes is not None and not 1 <= episodes <= 100:
         raise UserError("--episodes must be from 1 to 100.")
-    named = [] if opponent is None else [parse_contestant(opponent)]
-    if SNAPSHOTS in named:
+    named = None if opponent is None else parse_contestant(opponent)
+    if named == SNAPSHOTS:
         raise UserError("--opponent takes a single 'snapshot:STEP'.")
     session = open_session(config, workdir)
-    local = LocalRunner(session, opponents=named)
-    rollout, alone = session.settings.rollout, session.game.seats == 1
-    if alone and (named or seat):
-        raise UserError(f"'{session.settings.game.name}' has one seat: no --opponent or --seat.")
-    other = NOBODY if alone else named[0] if named else PERSON
+    name, rollout, seats = session.settings.game.name, session.settings.rollout, session.game.seats
+    if seats == 1 and (named or seat):
+        raise UserError(f"'{name}' has one seat: no --opponent or --seat.")
+    if not 0 <= seat < seats:
+        raise UserError(f"--seat must be from 0 to {seats - 1} in '{name}'.")
     seed = random.randrange(10**6) if seed is None else seed
+    lineup = _lineup(session, named, seed)
+    local = LocalRunner(session, opponents=lineup)
     starts = episode_starts(seeds.derive("play", seed), episodes or rollout.episodes, rollout)
-    matchup = Matchup(0, other, 0 if alone else 1 - seat, starts, seed, seeds.derive(seed), True)
+    task = seeds.derive("play", "task", seed)
+    matchup = Matchup(
+        0, lineup, (seat + 1) % seats, starts, seed, seeds.derive(seed), True, task=task
+    )
 
     runner = _NarratedRunner(session, matchup)
     runner.say(session.game.rules.strip())
-    if other == PERSON:
+    if PERSON in lineup:
         runner.say(f"Type an action, or '{_QUIT}'.", "dim")
     else:
         runner.say("You see what the agent sees, so 'you' below is the agent.", "dim")
@@ -63,6 +72,14 @@ def play(
         runner.say(f"--seed={seed} deals the same again.", "dim")
 
 
+def _lineup(session: Session, named: Contestant | None, seed: int) -> Lineup:
+    seats = session.game.seats
+    if named or seats == 1:
+        return (named,) * (seats - 1) if named else ()
+    pool = fixed_part(parse_pool(session.settings.population.opponents))
+    return (*draw_lineups(pool, seats - 1, 1, seeds.derive("play", "lineup", seed))[0], PERSON)
+
+
 class _NarratedRunner(MetaEpisodeRunner):
     """Tells what one seat sees: the person's if there is one, and otherwise the agent's.
 
@@ -71,7 +88,7 @@ class _NarratedRunner(MetaEpisodeRunner):
     """
 
     def __init__(self, session: Session, matchup: Matchup) -> None:
-        self._watching = matchup.opponent != PERSON
+        self._watching = PERSON not in matchup.opponents
         rollout = session.settings.rollout
         if not self._watching:  # Losing an episode should not end a person's game.
             rollout = dataclasses.replace(rollout, stop_on_success=False)
@@ -79,10 +96,10 @@ class _NarratedRunner(MetaEpisodeRunner):
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._session = session
         self._matchup = matchup
-        self._viewer = matchup.seat if self._watching else 1 - matchup.seat
+        self._viewer = matchup.seat if self._watching else (matchup.seat - 1) % session.game.seats
         self._scores: list[float] = []
         self._episode: Episode | None = None
-        self._turns: list[Turn] = []
+        self._turns: Sequence[Turn] = ()
         self._turns_told = self._events_told = 0
         self._situation_told = ""
 
@@ -113,7 +130,7 @@ class _NarratedRunner(MetaEpisodeRunner):
         self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory
     ) -> Player:
         if contestant == PERSON:
-            return ScriptedPlayer(_Person(self.catch_up, self.say), seed, 0)
+            return _Person(self.catch_up, self.say)
         return super().fill_seat(contestant, matchup, seed, memory)
 
     def play_episode(
@@ -148,22 +165,24 @@ class _NarratedRunner(MetaEpisodeRunner):
         self._turns_told = len(self._turns)
 
 
-class _Person(Opponent):
+class _Person(Player):
     """Asks until it gets a legal action, so a typo costs no turn. Leaving raises `EOFError`."""
 
     def __init__(self, catch_up: Callable[[], None], say: Callable[[str], None]) -> None:
         self._catch_up = catch_up
         self._say = say
 
-    def act(self, episode: Episode, rng: random.Random) -> str:
-        seat = episode.to_move()
-        assert seat is not None
+    def act(self, episode: Episode, seat: int) -> Playing[None]:
+        yield from ()
         actions = episode.view(seat).actions
         self._catch_up()
         while True:
-            typed = input(f"Your move [{' | '.join(actions)}]: ").strip()
+            typed = input(f"Your move [{' | '.join(actions) or 'any text'}]: ").strip()
             if (action := spell_as_listed(typed, actions)) in actions:
-                return action
+                return episode.play(action)
             if typed.lower() == _QUIT:
                 raise EOFError
+            if not actions:
+                with contextlib.suppress(IllegalAction):
+                    return episode.play(as_message(typed))
             self._say(f"'{typed}' is not among your actions. Try again, or type '{_QUIT}'.")

@@ -5,6 +5,7 @@ from ml_collections import ConfigDict
 from mage_jax.population.matchmaking import demonstration_matchups
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
 from mage_jax.session.opening import open_session
+from mage_jax.user_code import printing_to_stderr
 
 
 def print_prompts(workdir: str | None, config: ConfigDict) -> None:
@@ -12,7 +13,8 @@ def print_prompts(workdir: str | None, config: ConfigDict) -> None:
     session = open_session(config, workdir)
     settings, codec = session.settings, session.codec
     runner = MetaEpisodeRunner(session.game, settings.rollout, settings.prompts, codec)
-    meta = runner.play_without_model(demonstration_matchups(settings, session.game.seats, 1)[0])
+    with printing_to_stderr():
+        meta = runner.play_without_model(demonstration_matchups(session.games, 1)[0])
     for turn in meta.turns:
         what = "The reflection before" if turn.kind == "reflect" else "A turn of"
         prompt = turn.request.prompt

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 
-OPTIONS = "game.options"
+OPTIONS, MIXTURE = "game.options", "game.mixture"
 STRINGS = tuple[str, ...]
 _TYPE_NAMES = {
     bool: "true or false",
@@ -39,6 +39,7 @@ def to_config(settings: Settings) -> ConfigDict:
     """The inverse of `freeze`."""
     config = ConfigDict(dataclasses.asdict(settings)).lock()
     config.game.options.unlock()
+    config.game.mixture.unlock()
     return config
 
 
@@ -89,7 +90,7 @@ def _checked(name: str, value: Any, field: dataclasses.Field) -> Any:
         fits = type(value) in (int, float) and abs(value) < 1e308 and kind(value) == value
     elif kind == STRINGS:
         fits = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
-    elif name == OPTIONS:
+    elif name in (OPTIONS, MIXTURE):
         fits = isinstance(value, dict)
     else:
         fits = isinstance(value, kind)
@@ -100,7 +101,7 @@ def _checked(name: str, value: Any, field: dataclasses.Field) -> Any:
             raise UserError(f"{name} must be {wording} {field.metadata[key]}, not {value!r}.")
     if "placeholders" in field.metadata:
         _check_placeholders(name, value, ("default", *field.metadata["placeholders"]))
-    return as_stored(name, value) if name == OPTIONS else kind(value)
+    return as_stored(name, value) if name in (OPTIONS, MIXTURE) else kind(value)
 
 
 def _check_placeholders(name: str, template: str, known: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from mage_jax.config.checking import OPTIONS, STRINGS, as_stored, fields, unknown_field
+from mage_jax.config.checking import MIXTURE, OPTIONS, STRINGS, as_stored, fields, unknown_field
 
 
 def override(config: ConfigDict, texts: Mapping[str, str]) -> ConfigDict:
@@ -15,7 +15,8 @@ def override(config: ConfigDict, texts: Mapping[str, str]) -> ConfigDict:
     config, known = copy.deepcopy(config), dict(fields())
     for name, text in texts.items():
         *parents, last = name.split(".")
-        if ".".join(parents) != OPTIONS and name not in known:
+        is_free = ".".join(parents) == OPTIONS or name.startswith(f"{MIXTURE}.")
+        if not is_free and name not in known:
             raise unknown_field(name)
         section = config
         with config.unlocked(), config.ignore_type():

@@ -1,12 +1,13 @@
 """Loads a config from a preset or from a user's Python file."""
 
+import contextlib
 import runpy
 import traceback
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from mage_jax import paths
+from mage_jax import paths, user_code
 from mage_jax.errors import UserError, unknown
 
 
@@ -26,7 +27,12 @@ def get_config(name: str) -> ConfigDict:
         raise UserError(f"There is no config file at '{source}'.")
     arguments = [argument] if colon else []
     try:
-        config = runpy.run_path(str(path))["get_config"](*arguments)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(user_code.printing_to_stderr())
+            if source.lower().endswith(".py"):
+                user_code.forget_edited()
+                stack.enter_context(user_code.with_neighbours(path))
+            config = runpy.run_path(str(path))["get_config"](*arguments)
     except UserError:
         raise
     except Exception as error:

@@ -8,7 +8,7 @@ import dataclasses
 
 from mage_jax.config.sections.declaring import part, setting
 from mage_jax.config.sections.devices import LearnerSettings, MeshSettings, SamplerSettings
-from mage_jax.config.sections.games import GameSettings, PopulationSettings
+from mage_jax.config.sections.games import ApiSettings, GameSettings, PopulationSettings
 from mage_jax.config.sections.learning import (
     CreditSettings,
     LossSettings,
@@ -29,6 +29,7 @@ class Settings:
     model: ModelSettings = part(ModelSettings)
     game: GameSettings = part(GameSettings)
     population: PopulationSettings = part(PopulationSettings)
+    api: ApiSettings = part(ApiSettings)
     rollout: RolloutSettings = part(RolloutSettings)
     prompts: PromptSettings = part(PromptSettings)
     warm_start: WarmStartSettings = part(WarmStartSettings)

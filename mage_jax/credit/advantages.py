@@ -1,7 +1,7 @@
 """Advantages against baselines from the turn's own group (GiGPO, arXiv 2505.10978).
 
-A group has one opponent, so no baseline mixes opponents: that is MAGE's agent-specific
-normalisation. All of this is in float64.
+A group has one game, one seat and one opponent in each other seat, so no baseline mixes any of
+them: that is MAGE's agent-specific normalisation. All of this is in float64.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import numpy as np
 from mage_jax.config.sections.learning import CreditSettings
 from mage_jax.credit.returns import episode_signals, turn_returns
 from mage_jax.credit.users_function import users_advantages
-from mage_jax.rollout.records import MetaEpisode
+from mage_jax.rollout.records import Matchup, MetaEpisode
 
 _EPSILON = 1e-6
 
@@ -57,13 +57,18 @@ def assign_credit(played: Sequence[MetaEpisode], credit: CreditSettings) -> list
         advantages = _centre(signals - penalties, groups, credit.by_std)
     advantages += credit.step_weight * _centre(returns, anchors, credit.by_std)
     if credit.scale_by_opponent:
-        opponents = _label(played[index].matchup.opponent for index, _ in turns)
+        opponents = _label(_table(played[index].matchup) for index, _ in turns)
         advantages /= _spread(_centre(advantages, opponents, False), opponents) + _EPSILON
     if credit.function:
         advantages = users_advantages(credit.function, played, returns, advantages)
 
     cuts = np.cumsum([len(meta.turns) for meta in played])[:-1]
     return list(map(Credit, np.split(returns, cuts), np.split(advantages, cuts)))
+
+
+def _table(matchup: Matchup) -> Hashable:
+    """The game and who fills the other seats; with three seats or more, also where."""
+    return matchup.game, matchup.opponents, matchup.seat if len(matchup.opponents) > 1 else None
 
 
 def _label(keys: Iterable[Hashable]) -> np.ndarray:

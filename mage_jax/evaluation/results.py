@@ -2,19 +2,22 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.markup import escape
 from rich.table import Table
 
 from mage_jax.games.protocol import Yardsticks
+from mage_jax.rollout.endpoints import ApiUsage
 
 WHOLE_POOL = "all"  # The opponent's name in rows for the whole weighted training pool.
 _EPISODES_IN_A_TABLE = 3  # With their standard errors, so many fit in 80 columns.
 _MOST_EPISODES_SHOWN = 12
+_OPTIONAL = ("games", "api_usage")  # JSON has these only where they hold something.
 _TURN_SHARES = {
     "invalid_share": "invalid turns %",
     "cut_off_share": "cut-off turns %",
@@ -27,10 +30,10 @@ class ScoreRow:
     """One episode against one opponent. A value is None where nothing was played to measure it.
 
     Attributes:
-      seat: From 0, or None for both seats together.
+      seat: From 0, or None for all seats together.
       n: The episodes played.
       stderr: 0 where the deals were enumerated, and also where all samples came out alike.
-      success, draws, losses: Shares of the episodes played; the last two need two seats.
+      success, draws, losses: Shares of the episodes played; the last two need a zero-sum game.
       pass_at_k: The share of meta-episodes with a success in this episode or an earlier one.
       control: The score with the memory of an unrelated meta-episode.
       gain: score − control, which is what adapting is worth.
@@ -69,28 +72,55 @@ class Total:
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """`rows` pool the seats; `seat_rows` repeat them for each seat of a two-seat game."""
+    """`rows` pool the seats; `seat_rows` repeat them for each seat of a game with several.
+
+    Attributes:
+      games: The evaluation of each game of `game.mixture`, by label. The rest is the main game's.
+      api_usage: What all of them used of models behind an API, if any played.
+    """
 
     rows: tuple[ScoreRow, ...]
     seat_rows: tuple[ScoreRow, ...]
     yardsticks: Yardsticks | None
     totals: tuple[Total, ...] = ()
+    games: Mapping[str, "Evaluation"] = dataclasses.field(default_factory=dict)
+    api_usage: ApiUsage | None = None
 
     def to_json(self) -> dict[str, Any]:
-        result = dataclasses.asdict(self)
-        return result | {"yardsticks": {k: v for k, v in (result["yardsticks"] or {}).items() if v}}
+        result = dataclasses.asdict(dataclasses.replace(self, games={}))
+        known = (result["yardsticks"] or {}).items()
+        result["yardsticks"] = {name: value for name, value in known if value not in ((), None)}
+        result["games"] = {label: each.to_json() for label, each in self.games.items()}
+        return {name: value for name, value in result.items() if value or name not in _OPTIONAL}
 
     def __rich__(self) -> Group:
+        parts = self._parts()
+        for label, evaluation in self.games.items():
+            parts += [f"[bold]The game '{label}'", *evaluation._parts()]
+        if self.games:
+            parts.insert(0, "[bold]The main game")
+        parts.append("± is one standard error; a score without it is exact.")
+        if usage := self.api_usage:
+            parts.append(
+                f"{usage.calls:,} API calls used {usage.prompt_tokens:,} prompt tokens and"
+                f" {usage.completion_tokens:,} completion tokens."
+            )
+        return Group(*parts)
+
+    def _parts(self) -> list[RenderableType]:
         last = max(row.episode for row in self.rows)
-        shown, notes = list(range(1, last + 1)), []
+        shown = list(range(1, last + 1))
         if last > _MOST_EPISODES_SHOWN:
             shown = sorted({1, 2, last // 4, last // 2, 3 * last // 4, last})
-            notes.append(f"These are {len(shown)} of the {last} episodes; --json has them all.")
         starts = range(0, len(shown), _EPISODES_IN_A_TABLE)
-        tables = [self._table(shown[start : start + _EPISODES_IN_A_TABLE]) for start in starts]
-        if last > _MOST_EPISODES_SHOWN:
-            tables.append(self._totals_table())
-        return Group(*tables, *notes, "± is one standard error; a score without it is exact.")
+        parts: list[RenderableType] = [
+            self._table(shown[start : start + _EPISODES_IN_A_TABLE]) for start in starts
+        ]
+        if len(shown) < last or (self.yardsticks and self.yardsticks.best_total is not None):
+            parts.append(self._totals_table())
+        if len(shown) < last:
+            parts.append(f"These are {len(shown)} of the {last} episodes; --json has them all.")
+        return parts
 
     def _table(self, episodes: Sequence[int]) -> Table:
         table = _new_table("Score", *(f"episode {episode}" for episode in episodes))
@@ -110,9 +140,9 @@ class Evaluation:
                 if scores:
                     table.add_row(label, *(_figure(scores[episode - 1]) for episode in episodes))
         table.add_section()
-        if self.seat_rows:
+        if any(row.draws is not None for row in self.rows):
             shares = ((row.success, row.draws, row.losses) for row in pool)
-            table.add_row("win/draw/loss %", *("/".join(map(_percent, each)) for each in shares))
+            table.add_row("win/draw/loss %", *map(_whole_percentages, shares))
         else:
             table.add_row("success %", *(_percent(row.success) for row in pool))
         table.add_row("pass@k %", *(_percent(row.pass_at_k) for row in pool))
@@ -130,6 +160,8 @@ class Evaluation:
         for total in self.totals:
             label = "agent" if total.opponent == WHOLE_POOL else f"against {escape(total.opponent)}"
             table.add_row(label, _figure(total.score, total.stderr, exact[total.opponent]))
+            if total.opponent == WHOLE_POOL and (best := self.yardsticks):
+                table.add_row("best possible", _figure(best.best_total))
         return table
 
 
@@ -151,6 +183,14 @@ def _figure(value: float | None, stderr: float | None = None, exact: bool = True
         return "–"
     error = "?" if stderr is None else f"{stderr:.3f}"
     return f"{value:.3f}" if exact else f"{value:.3f} ± {error}"
+
+
+def _whole_percentages(shares: Sequence[float | None]) -> str:
+    """Rounds the running sum, so that the parts add up to 100."""
+    if None in shares:
+        return "–"
+    sums = [round(100 * total) for total in itertools.accumulate(each or 0 for each in shares)]
+    return "/".join(str(after - before) for before, after in itertools.pairwise([0, *sums]))
 
 
 def _percent(share: float | None, decimals: int = 0) -> str:

@@ -2,18 +2,22 @@
 
 import collections
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from mage_jax.config.settings import Settings
 from mage_jax.evaluation.results import WHOLE_POOL, Evaluation, ScoreRow, Total
 from mage_jax.evaluation.statistics import Sample, mean, standard_error
-from mage_jax.evaluation.trials import Play, Trial, control_trials, make_trials
+from mage_jax.evaluation.trials import Mix, Play, Trial, control_trials, make_trials
+from mage_jax.games import rewards
 from mage_jax.games.loading import load_opponent
-from mage_jax.games.protocol import Game, Outcome
+from mage_jax.games.protocol import AdaptiveOpponent, Game, Outcome
 from mage_jax.population.pool import Pool
-from mage_jax.rollout.contestants import NOBODY, Contestant, Model
+from mage_jax.rollout.contestants import NOBODY, Contestant, LanguageModel, Lineup, Model, Script
 from mage_jax.rollout.records import MetaEpisode, Turn
+
+_MOST_LINEUPS = 16  # With three seats or more; beyond that, each task draws its own.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,78 +45,98 @@ def score(
 ) -> Evaluation:
     """Scores `agent` against the weighted `pool` and each of `held_out`, with its memory control.
 
+    The row of one opponent is for a table at which it has every other seat.
+
     Args:
       play: Plays matchups, with the weights of all these contestants loaded.
       record: Is given the meta-episodes that were scored, without those of the control.
     """
+    opponents = [each for each in dict.fromkeys([*pool, *held_out]) if each != NOBODY]
+    named = (each for each in [agent, *opponents] if isinstance(each, Script))
+    scripts = {each: load_opponent(game, each.name) for each in named}
 
     def deterministic(player: Contestant) -> bool:
-        if isinstance(player, Model):
-            return settings.eval.temperature == 0
-        return player == NOBODY or load_opponent(game, player.name).deterministic
+        if isinstance(player, Script):
+            return scripts[player].deterministic
+        return player == NOBODY or (isinstance(player, Model) and settings.eval.temperature == 0)
 
+    mixes: dict[str, Mix] = {WHOLE_POOL: _lineups(pool, game.seats)}
+    mixes |= {each.name: {(each,) * (game.seats - 1): 1.0} for each in opponents}
     # The memory control of enumerated trials needs enumerated memories to be exact.
     enumerable = all(map(deterministic, [agent, *pool]))
-    opponents = list(dict.fromkeys([*pool, *held_out]))
-    trials = [
-        trial
-        for each in opponents
-        for trial in make_trials(settings, game, agent, each, enumerable and deterministic(each))
-    ]
+    trials = []
+    for lineup in dict.fromkeys(itertools.chain.from_iterable(mixes.values())):
+        exact = enumerable and all(map(deterministic, lineup or ()))
+        trials += make_trials(settings, game, agent, pool if lineup is None else lineup, exact)
     played = play([trial.matchup for trial in trials])
     record(played)
-    rollout, episodes = settings.rollout, len(trials[0].matchup.starts)
     controls = []
-    remembers = (
-        isinstance(agent, Model) and rollout.memory != "none" and not rollout.stop_on_success
-    )
-    if settings.eval.memory_control and remembers and game.held_out_tasks != 1:
-        controls = control_trials(trials, played, pool, game, settings.eval.tasks)
-    own = _by_opponent(trials, played, played)
-    borrowed = _by_opponent(controls, play([trial.matchup for trial in controls]), played)
-
-    mixes = {WHOLE_POOL: pool} | {each.name: {each: 1.0} for each in opponents if each != NOBODY}
+    if _has_control(settings, game, agent):
+        adaptive = {each for each in scripts if isinstance(scripts[each], AdaptiveOpponent)}
+        most = settings.eval.tasks
+        controls = control_trials(trials, played, mixes[WHOLE_POOL], adaptive, game, most)
+    own = _by_lineup(trials, played, played)
+    borrowed = _by_lineup(controls, play([trial.matchup for trial in controls]), played)
+    rollout, episodes = settings.rollout, len(trials[0].matchup.starts)
+    contest = rewards.structure(game) == "zero_sum"
 
     def rows_for(seat: int | None) -> tuple[ScoreRow, ...]:
         rows = []
         for name, mix in mixes.items():
             results = _select(own, mix, seat)
-            control = _select(borrowed, mix, seat) if _no_model_in(mix) else []
-            rows += [_row(name, n, seat, results, control, game) for n in range(1, episodes + 1)]
+            met = (each for result in results for each in result.trial.matchup.opponents)
+            control = _select(borrowed, mix, seat) if _all_scripted(met) else []
+            rows += [_row(name, n, seat, results, control, contest) for n in range(1, episodes + 1)]
         return tuple(rows)
 
     yardsticks = None
-    if not rollout.stop_on_success and _no_model_in(pool):
-        scripts = [(load_opponent(game, e.name), w) for e, w in pool.items() if e != NOBODY]
-        yardsticks = game.yardsticks(scripts, episodes, rollout.redeal)
-    seat_rows = rows_for(0) + rows_for(1) if game.seats == 2 else ()
+    if not rollout.stop_on_success and _all_scripted(pool):
+        weighted = [(scripts[each], w) for each, w in pool.items() if isinstance(each, Script)]
+        yardsticks = game.yardsticks(weighted, episodes, rollout.redeal)
+    seat_rows = sum(map(rows_for, range(game.seats)), ()) if game.seats > 1 else ()
     totals = tuple(_total(name, _select(own, mix, None)) for name, mix in mixes.items())
     return Evaluation(rows_for(None), seat_rows, yardsticks, totals)
 
 
-def _no_model_in(pool: Pool) -> bool:
-    return not any(isinstance(each, Model) for each in pool)
+def _lineups(pool: Pool, seats: int) -> Mix:
+    """Every way to fill the other seats from `pool`, with its probability."""
+    if seats > 2 and len(pool) ** (seats - 1) > _MOST_LINEUPS:
+        return {None: 1.0}
+    lineups = itertools.product(pool, repeat=seats - 1)
+    return {lineup: math.prod((pool[each] for each in lineup), start=1.0) for lineup in lineups}
 
 
-def _by_opponent(
+def _has_control(settings: Settings, game: Game, agent: Contestant) -> bool:
+    rollout = settings.rollout
+    remembers = isinstance(agent, LanguageModel) and rollout.memory != "none"
+    wanted = settings.eval.memory_control and not rollout.stop_on_success
+    return wanted and remembers and game.held_out_tasks != 1
+
+
+def _all_scripted(opponents: Iterable[Contestant]) -> bool:
+    return not any(isinstance(each, LanguageModel) for each in opponents)
+
+
+def _by_lineup(
     trials: Sequence[Trial], played: Sequence[MetaEpisode], originals: Sequence[MetaEpisode]
-) -> dict[Contestant, list[_Result]]:
+) -> dict[Lineup | None, list[_Result]]:
     results = collections.defaultdict(list)
     for trial, meta in zip(trials, played, strict=True):
         paired = () if trial.origin is None else originals[trial.origin].outcomes
         turns = collections.defaultdict(list)
         for turn in meta.turns:
             turns[turn.episode].append(turn)
-        result = _Result(trial, meta.outcomes, turns, trial.weight, paired)
-        results[trial.matchup.opponent].append(result)
+        results[trial.lineup].append(_Result(trial, meta.outcomes, turns, trial.weight, paired))
     return results
 
 
-def _select(results: dict[Contestant, list[_Result]], mix: Pool, seat: int | None) -> list[_Result]:
+def _select(
+    results: dict[Lineup | None, list[_Result]], mix: Mix, seat: int | None
+) -> list[_Result]:
     return [
         dataclasses.replace(result, weight=result.weight * share)
-        for opponent, share in mix.items()
-        for result in results[opponent]
+        for lineup, share in mix.items()
+        for result in results[lineup]
         if seat in (None, result.trial.matchup.seat)
     ]
 
@@ -128,7 +152,7 @@ def _row(
     seat: int | None,
     results: Sequence[_Result],
     controls: Sequence[_Result],
-    game: Game,
+    contest: bool,
 ) -> ScoreRow:
     def measure(value: Callable[[Outcome], float]) -> list[Sample]:
         reached = (result for result in results if len(result.outcomes) >= episode)
@@ -153,8 +177,8 @@ def _row(
         score=own,
         stderr=standard_error(scores),
         success=mean(measure(lambda outcome: outcome.success)),
-        draws=mean(measure(lambda outcome: outcome.score == 0)) if game.seats == 2 else None,
-        losses=mean(measure(lambda outcome: outcome.score < 0)) if game.seats == 2 else None,
+        draws=mean(measure(lambda each: not each.success and each.score >= 0)) if contest else None,
+        losses=mean(measure(lambda each: not each.success and each.score < 0)) if contest else None,
         pass_at_k=mean(passes) or 0.0,
         control=control,
         gain=None if own is None or control is None else own - control,

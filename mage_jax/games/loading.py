@@ -1,17 +1,22 @@
 """Turns the names in a config into games and opponents."""
 
+import dataclasses
 import inspect
 import random
 from collections.abc import Mapping
 from typing import Any
 
+from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError, unknown
 from mage_jax.games.protocol import Episode, Game, Opponent
-from mage_jax.user_code import import_object
+from mage_jax.user_code import forget_edited, import_object, printing_to_stderr
 
 BUILT_IN = {
     "kuhn": "mage_jax.games.kuhn:Kuhn",
     "tictactoe": "mage_jax.games.tictactoe:TicTacToe",
+    "kuhn3": "mage_jax.games.kuhn.three_seats:ThreeSeatKuhn",
+    "signals": "mage_jax.games.signals:Signals",
+    "prisoners_dilemma": "mage_jax.games.dilemma:PrisonersDilemma",
     "leduc": "mage_jax.games.leduc:Leduc",
     "connect_four": "mage_jax.games.connect_four:ConnectFour",
     "open_spiel": "mage_jax.games.openspiel.any_game:AnySpielGame",
@@ -19,23 +24,33 @@ BUILT_IN = {
     "minesweeper": "mage_jax.games.minesweeper:MineSweeper",
     "alfworld": "mage_jax.games.alfworld.game:AlfWorld",
     "webshop": "mage_jax.games.webshop.game:WebShop",
+    "textarena": "mage_jax.games.adapters.textarena:TextArenaGame",
+    "gymnasium": "mage_jax.games.adapters.gymnasium:GymnasiumGame",
 }
+ADAPTERS = ("textarena", "gymnasium")  # These run code that is not ours.
 PATH_OPTIONS = ("data", "levels", "evaluation_levels")  # In built-in games, these name files.
 
 
+@dataclasses.dataclass(frozen=True)
+class LoadedGame:
+    """One game of a run, and the settings that a run of that game alone would have."""
+
+    game: Game
+    settings: Settings
+
+
 class RandomOpponent(Opponent):
-    """Picks a legal action uniformly."""
+    """Picks a listed action uniformly, or else the episode's own idea of a random one."""
 
     def act(self, episode: Episode, rng: random.Random) -> str:
-        seat = episode.to_move()
-        assert seat is not None
-        return rng.choice(episode.view(seat).actions)
+        return episode.random_action(rng)
 
 
 def load_game(name: str, options: Mapping[str, Any]) -> Game:
     """The built-in game `name`, or the class at `module:Class` or `file.py:Class`."""
     if name not in BUILT_IN and ":" not in name:
         raise unknown("game", name, BUILT_IN)
+    forget_edited()
     game_class = _import_class(BUILT_IN.get(name, name), Game)
     declared = inspect.signature(game_class).parameters.values()
     takes_any = any(each.kind is each.VAR_KEYWORD for each in declared)
@@ -48,7 +63,8 @@ def load_game(name: str, options: Mapping[str, Any]) -> Game:
     for option, parameter in parameters.items():
         if parameter.default is parameter.empty and option not in options:
             raise UserError(f"The game '{name}' needs --config.game.options.{option}=…")
-    return game_class(**options)
+    with printing_to_stderr():
+        return game_class(**options)
 
 
 def load_opponent(game: Game, name: str) -> Opponent:

@@ -1,11 +1,16 @@
 """What a game and an opponent must provide."""
 
 import abc
+import copy
 import dataclasses
 import random
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
 
 from mage_jax.errors import UserError
+
+RewardStructure = Literal["zero_sum", "cooperative", "general_sum"]
 
 
 class IllegalAction(Exception):
@@ -28,6 +33,7 @@ class View:
       situation: Shown after the events for this turn alone, such as the board. May be empty.
       actions: The legal actions, as the agent should spell them. Constrained decoding chooses
         among these; free text may also send others, such as a search query, to `Episode.play`.
+        With none, the actions are open: the game judges whatever text it is sent.
       anchor: Equal for views that are the same situation.
     """
 
@@ -35,6 +41,17 @@ class View:
     situation: str
     actions: tuple[str, ...]
     anchor: str
+
+    def __post_init__(self) -> None:
+        """Copies lists and arrays into tuples, so that a view never changes and can be hashed."""
+        for name in ("events", "actions"):
+            texts = getattr(self, name)
+            if type(texts) is not tuple and isinstance(texts, Iterable) and type(texts) is not str:
+                object.__setattr__(self, name, tuple(texts))
+        if self.situation is None:
+            object.__setattr__(self, "situation", "")
+        if not isinstance(self.anchor, str):
+            object.__setattr__(self, "anchor", str(self.anchor))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -50,6 +67,15 @@ class Outcome:
     reward: float = 0.0
     score: float = 0.0
     success: bool = False
+
+    def __post_init__(self) -> None:
+        """Turns NumPy's numbers into Python's, which JSON can hold."""
+        for name in ("reward", "score"):
+            number = getattr(self, name)
+            if type(number) not in (float, int) and hasattr(number, "__float__"):
+                object.__setattr__(self, name, float(number))
+        if type(self.success) is not bool:
+            object.__setattr__(self, "success", bool(self.success))
 
 
 class Episode(abc.ABC):
@@ -75,8 +101,57 @@ class Episode(abc.ABC):
     def outcome(self, seat: int) -> Outcome:
         """The totals of `seat` so far."""
 
+    def random_action(self, rng: random.Random) -> str:
+        """What `random`, the checks and a scripted warm start play. It must change nothing.
+
+        This is a listed action, or where none is listed, a word of the view or a digit. A game
+        with open actions should override it with text that is usually legal.
+        """
+        seat = self.to_move()
+        assert seat is not None
+        view = self.view(seat)
+        if view.actions:
+            return rng.choice(view.actions)
+        words = re.findall(r"\w+", " ".join([*view.events[-2:], view.situation]))
+        return rng.choice([*words, *"0123456789"])
+
+    def play_nothing(self) -> None:  # noqa: B027
+        """Called for a reply that holds no action, in case the game has a rule for that."""
+
+    def last_action_was_invalid(self) -> bool:
+        """Whether `play` applied the game's own rule for invalid moves, rather than raise."""
+        return False
+
     def close(self) -> None:  # noqa: B027
         """Called once when the episode is no longer needed, to hand back anything costly."""
+
+
+class SimultaneousEpisode(Episode):
+    """An episode in which seats move at once. Each is asked in turn, and `resolve` gets all the
+    answers together, so no view can show a choice too early."""
+
+    _chosen: Mapping[int, str] = {}  # Replaced and never changed, so that no __init__ is needed.
+
+    @abc.abstractmethod
+    def movers(self) -> Sequence[int]:
+        """The seats that move in this round, or none once the episode is over."""
+
+    @abc.abstractmethod
+    def resolve(self, actions: Mapping[int, str]) -> None:
+        """Plays a round, given the action of each of its movers."""
+
+    def to_move(self) -> int | None:
+        return next((seat for seat in self.movers() if seat not in self._chosen), None)
+
+    def play(self, action: str) -> None:
+        seat = self.to_move()
+        assert seat is not None
+        if (listed := self.view(seat).actions) and action not in listed:
+            raise IllegalAction(action)
+        self._chosen = {**self._chosen, seat: action}
+        if self.to_move() is None:
+            actions, self._chosen = self._chosen, {}
+            self.resolve(actions)
 
 
 class Opponent(abc.ABC):
@@ -93,15 +168,35 @@ class Opponent(abc.ABC):
         """A legal action for the seat to move, using no randomness but `rng`."""
 
 
+class AdaptiveOpponent(Opponent):
+    """A scripted player with a memory. Each meta-episode gets a copy of its own, which may keep
+    whatever it likes in its attributes."""
+
+    def fresh(self) -> "AdaptiveOpponent":
+        """The copy for a new meta-episode. The instance that this is called on never plays."""
+        return copy.deepcopy(self)
+
+    @abc.abstractmethod
+    def remember(self, episode: Episode, seat: int) -> None:
+        """Called after each episode but the last, with the seat that this opponent had."""
+
+
+def ready(opponent: Opponent) -> Opponent:
+    """`opponent` as it starts a meta-episode."""
+    return opponent.fresh() if isinstance(opponent, AdaptiveOpponent) else opponent
+
+
 class Game(abc.ABC):
     """A game or family of tasks. The constructor's keyword arguments are `config.game.options`.
 
     Attributes:
       rules: Opens every prompt. It says what an action looks like, but not how to tag one.
       max_turns: The turns that a seat gets in one episode, invalid ones included.
-      seats: 1 for a task, 2 for a game against an opponent.
-      forfeit: With two seats, the game's worst outcome. A seat that runs out of turns gets it,
-        and the other seat its opposite.
+      seats: How many play: 1 for a task.
+      forfeit: With several seats, the game's worst outcome. A seat that runs out of turns gets it.
+      reward_structure: Decides what the others then get: equal shares of its opposite if
+        `zero_sum`, the same if `cooperative`, and what they had so far if `general_sum`. If None,
+        it is worked out from random play.
       deals: If set, the game has only this many equally likely starts, and `start` picks number
         `seed % deals`. Evaluation then enumerates them.
       held_out_tasks: If set, the held-out tasks are a list of this length, from which `start` picks
@@ -112,6 +207,7 @@ class Game(abc.ABC):
     max_turns: int
     seats: int = 1
     forfeit: Outcome = Outcome()
+    reward_structure: RewardStructure | None = None
     deals: int | None = None
     held_out_tasks: int | None = None
 
@@ -125,6 +221,14 @@ class Game(abc.ABC):
           held_out: Draw from the evaluation tasks, which training never sees if the game has
             enough of them.
         """
+
+    def with_task(self, seed: int, held_out: bool) -> "Game":
+        """The game that starts every episode of one meta-episode.
+
+        Override it to draw what lasts that long, such as the arms of a bandit, and return a new
+        game that holds it. The seed of `start` is then left with each episode's own chance.
+        """
+        return self
 
     def opponent(self, name: str) -> Opponent:
         """The scripted opponent called `name`, or `UserError`. Every game also has `random`."""
@@ -143,7 +247,7 @@ class Game(abc.ABC):
     def yardsticks(
         self, pool: Sequence[tuple[Opponent, float]], episodes: int, redeal: bool
     ) -> "Yardsticks | None":
-        """Exact reference scores against weighted opponents, or None if they are out of reach."""
+        """Exact reference scores with the other seats drawn from `pool`; None if out of reach."""
         return None
 
     def exploitability(
@@ -166,7 +270,14 @@ class Yardsticks:
       memoryless: The best that a policy without memory can do.
       best_possible: The best that any policy can do in that episode, if it plays the earlier
         ones only to prepare for it.
+      best_total: The best that any policy can do in all the episodes together, if that is known.
     """
 
     memoryless: tuple[float, ...]
     best_possible: tuple[float, ...]
+    best_total: float | None = None
+
+
+def has_tasks(game: Game) -> bool:
+    """Whether `game` draws a task for each meta-episode."""
+    return type(game).with_task is not Game.with_task

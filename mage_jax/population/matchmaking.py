@@ -1,12 +1,15 @@
 """Decides who plays whom, in which seat and on which deals, in a training step."""
 
-import dataclasses
+import collections
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from mage_jax import seeds
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.config.settings import Settings
-from mage_jax.population.pool import Pool, draw_opponents, normalised, parse_pool
-from mage_jax.rollout.contestants import Demonstrator, Model, Script
+from mage_jax.games.loading import LoadedGame
+from mage_jax.population.pool import Pool, draw, draw_lineups, normalised, parse_pool
+from mage_jax.rollout.contestants import Demonstrator, LanguageModel, Script
 from mage_jax.rollout.records import Matchup
 
 
@@ -17,45 +20,66 @@ def episode_starts(seed: int, episodes: int, rollout: RolloutSettings) -> tuple[
     return tuple(seeds.derive(seed, episode) for episode in range(episodes))
 
 
-def demonstration_matchups(settings: Settings, seats: int, step: int) -> list[Matchup]:
-    """The meta-episodes of a step of a scripted warm start, against the pool's scripts."""
-    pool = parse_pool(settings.population.opponents)
-    scripts = {each: weight for each, weight in pool.items() if not isinstance(each, Model)}
-    ungrouped = dataclasses.replace(
-        settings,
-        seed=seeds.derive(settings.seed, "warm start"),
-        rollout=dataclasses.replace(
-            settings.rollout, groups=settings.warm_start.batch, group_size=1
-        ),
-    )
-    matchups = training_matchups(
-        ungrouped, normalised(scripts or {Script("random"): 1}), seats, step
-    )
-    agent = Demonstrator(settings.warm_start.notes)
-    return [dataclasses.replace(matchup, agent=agent) for matchup in matchups]
+def demonstration_matchups(games: Mapping[str, LoadedGame], step: int) -> list[Matchup]:
+    """The meta-episodes of a step of a scripted warm start, against the pools' scripts."""
+
+    def ungrouped(settings: Settings) -> Settings:
+        rollout = replace(settings.rollout, groups=settings.warm_start.batch, group_size=1)
+        return replace(settings, seed=seeds.derive(settings.seed, "warm start"), rollout=rollout)
+
+    def only_scripts(pool: Pool) -> Pool:
+        scripts = {each: w for each, w in pool.items() if not isinstance(each, LanguageModel)}
+        return normalised(scripts or {Script("random"): 1})
+
+    games = {
+        label: replace(each, settings=ungrouped(each.settings)) for label, each in games.items()
+    }
+    agent = Demonstrator(games[""].settings.warm_start.notes)
+    return [replace(each, agent=agent) for each in training_matchups(games, only_scripts, step)]
 
 
 def training_matchups(
+    games: Mapping[str, LoadedGame], fill: Callable[[Pool], Pool], step: int, attempt: int = 0
+) -> list[Matchup]:
+    """The meta-episodes of a step, in (group, member) order. Each game gets its share of groups.
+
+    Args:
+      games: By label, with the main game's empty.
+      fill: Turns a game's pool, as the config gives it, into the one to draw from.
+      attempt: Each has other seeds, and gives a group the same game, opponents and seat.
+    """
+    main = games[""].settings
+    shares = normalised({label: each.settings.game.weight for label, each in games.items()})
+    drawn = draw(shares, main.rollout.groups, seeds.derive(main.seed, "games", step))
+    matchups: list[Matchup] = []
+    for label, groups in collections.Counter(drawn).items():
+        settings, first = games[label].settings, drawn.index(label)
+        settings = replace(
+            settings,
+            seed=seeds.derive(main.seed, "game", label) if label else main.seed,
+            rollout=replace(settings.rollout, groups=groups),
+        )
+        pool = fill(parse_pool(settings.population.opponents))
+        own = game_matchups(settings, pool, games[label].game.seats, step, attempt)
+        matchups += (replace(m, game=label, group=first + m.group) for m in own) if label else own
+    return matchups
+
+
+def game_matchups(
     settings: Settings, pool: Pool, seats: int, step: int, attempt: int = 0
 ) -> list[Matchup]:
-    """The meta-episodes of a step, in (group, member) order. Seats alternate between groups.
-
-    Each `attempt` has other seeds, and gives a group the same opponent and seat.
-    """
+    """The meta-episodes of one game in a step. The agent's seat goes round from group to group."""
     rollout, seed = settings.rollout, seeds.derive(settings.seed, "step", step)
-    by_group = draw_opponents(pool, rollout.groups, seeds.derive(seed, "opponents"))
+    by_group = draw_lineups(pool, seats, rollout.groups, seeds.derive(seed, "opponents"))
     matchups = []
-    for group, opponent in enumerate(by_group):
+    for group, lineup in enumerate(by_group):
         group_seed = seeds.derive(seed, group, attempt) if attempt else seeds.derive(seed, group)
-        opponents = [opponent] * rollout.group_size
+        lineups = [lineup] * rollout.group_size
         if settings.population.mixed_groups:
-            opponents = draw_opponents(pool, rollout.group_size, seeds.derive(group_seed, "mix"))
+            lineups = draw_lineups(pool, seats, rollout.group_size, seeds.derive(group_seed, "mix"))
         starts = episode_starts(group_seed, rollout.episodes, rollout)
-        seat = (step + group) % seats
-        matchups += [
-            Matchup(
-                group, each, seat, starts, group_seed, seeds.derive(group_seed, "member", index)
-            )
-            for index, each in enumerate(opponents)
-        ]
+        seat, task = (step + group) % seats, seeds.derive(group_seed, "task")
+        for index, each in enumerate(lineups):
+            member_seed = seeds.derive(group_seed, "member", index)
+            matchups.append(Matchup(group, each, seat, starts, group_seed, member_seed, task=task))
     return matchups

@@ -6,12 +6,12 @@ It is a value that each checkpoint stores, so it resumes exactly.
 import collections
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mage_jax import seeds
 from mage_jax.config.sections.games import PopulationSettings
-from mage_jax.population.pool import Pool, draw_opponents, normalised
+from mage_jax.population.pool import Pool, draw, normalised
 from mage_jax.rollout.contestants import SNAPSHOTS, Contestant, Snapshot
 from mage_jax.rollout.records import MetaEpisode
 
@@ -49,7 +49,7 @@ class Population:
             del members[_most_crowded([member.step for member in members])]
         pool = _priorities(members, settings.matchmaking)
         seed = seeds.derive(seed, "snapshots", step)
-        draws = collections.Counter(draw_opponents(pool, settings.active_snapshots, seed))
+        draws = collections.Counter(draw(pool, settings.active_snapshots, seed))
         shares = {member: draws[Snapshot(member.step)] / draws.total() for member in members}
         return Population(tuple(dataclasses.replace(m, share=share) for m, share in shares.items()))
 
@@ -59,7 +59,7 @@ class Population:
         total = weights.pop(SNAPSHOTS, 0.0)
         return normalised(weights | {Snapshot(m.step): total * m.share for m in self.members})
 
-    def lacks(self, pool: Pool) -> list[Contestant]:
+    def lacks(self, pool: Iterable[Contestant]) -> list[Contestant]:
         """The snapshots in `pool` that are still to be taken, or have left."""
         return [each for each in pool if isinstance(each, Snapshot) and each.step not in self.steps]
 
@@ -67,7 +67,8 @@ class Population:
         """Updates the running score against each snapshot that was `played`."""
         scores: dict[Contestant, list[float]] = collections.defaultdict(list)
         for meta in played if self.members else ():
-            scores[meta.matchup.opponent] += [outcome.score for outcome in meta.outcomes]
+            for opponent in dict.fromkeys(meta.matchup.opponents):
+                scores[opponent] += [outcome.score for outcome in meta.outcomes]
 
         def updated(member: Member) -> Member:
             if not (results := scores[Snapshot(member.step)]):

@@ -3,9 +3,13 @@
 import bisect
 import itertools
 import math
+import random
+import re
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from mage_jax import seeds
+from mage_jax.config.mixture import split
 from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.rollout.contestants import (
@@ -13,12 +17,14 @@ from mage_jax.rollout.contestants import (
     NOBODY,
     SNAPSHOTS,
     Contestant,
+    Lineup,
     OtherRun,
     Pretrained,
     parse_contestant,
 )
 
 Pool = Mapping[Contestant, float]  # The weights sum to 1.
+T = TypeVar("T")
 
 
 def parse_pool(entries: Sequence[str]) -> Pool:
@@ -33,7 +39,10 @@ def parse_pool(entries: Sequence[str]) -> Pool:
 
 
 def _parse_entry(entry: str) -> tuple[Contestant, float]:
-    name, equals, number = entry.rpartition("=") if "=" in entry else (entry, "", "1")
+    """A path may hold '=': what follows is no weight if the path exists, or goes on after it."""
+    name, equals, number = entry.rpartition("=")
+    if not equals or re.search(r"[:@]|/\D", number) or _is_on_disk(entry):
+        name, number = entry, "1"
     try:
         weight = float(number)
     except ValueError:
@@ -41,6 +50,13 @@ def _parse_entry(entry: str) -> tuple[Contestant, float]:
     if not 0 < weight < math.inf:
         raise UserError(f"The opponent '{entry}' needs a positive weight after '{equals}'.")
     return parse_contestant(name.strip()), weight
+
+
+def _is_on_disk(entry: str) -> bool:
+    try:
+        return parse_contestant(entry.strip()).is_on_disk()
+    except UserError:  # With its weight, the entry is nobody's name.
+        return False
 
 
 def with_absolute_paths(entries: Sequence[str]) -> tuple[str, ...]:
@@ -54,8 +70,16 @@ def with_absolute_paths(entries: Sequence[str]) -> tuple[str, ...]:
 
 def outsiders(settings: Settings) -> list[Contestant]:
     """The models from other runs or from Hugging Face that training or evaluation plays."""
-    named = {**parse_pool(settings.eval.opponents), **parse_pool(settings.population.opponents)}
-    return [each for each in named if isinstance(each, OtherRun | Pretrained)]
+    return [each for each in named_opponents(settings) if isinstance(each, OtherRun | Pretrained)]
+
+
+def named_opponents(settings: Settings, held_out: bool = True) -> list[Contestant]:
+    """The training opponents of every game of the run, and if `held_out`, those of evaluation."""
+    named: list[Contestant] = []
+    for each in split(settings).values():
+        named += parse_pool(each.eval.opponents) if held_out else ()
+        named += parse_pool(each.population.opponents)
+    return list(dict.fromkeys(named))
 
 
 def evaluated_opponents(settings: Settings) -> list[Contestant]:
@@ -70,14 +94,23 @@ def fixed_part(pool: Pool) -> Pool:
     return normalised(fixed or {MIRROR: 1.0})
 
 
-def normalised(weights: Mapping[Contestant, float]) -> Pool:
-    """`weights` scaled to sum to 1, without the opponents that have none."""
+def normalised(weights: Mapping[T, float]) -> Mapping[T, float]:
+    """`weights` scaled to sum to 1, without the entries that have none."""
     total = sum(weights.values())
-    return {opponent: weight / total for opponent, weight in weights.items() if weight > 0}
+    return {each: weight / total for each, weight in weights.items() if weight > 0}
 
 
-def draw_opponents(pool: Pool, count: int, seed: int) -> list[Contestant]:
-    """Systematic sampling: each opponent gets its share rounded up or down, exact on average."""
-    opponents, bounds = list(pool), list(itertools.accumulate(pool.values()))[:-1]
+def draw(shares: Mapping[T, float], count: int, seed: int) -> list[T]:
+    """Systematic sampling: each entry gets its share rounded up or down, exact on average."""
+    entries, bounds = list(shares), list(itertools.accumulate(shares.values()))[:-1]
     offset = seeds.uniform(seed, 0)
-    return [opponents[bisect.bisect(bounds, (index + offset) / count)] for index in range(count)]
+    return [entries[bisect.bisect(bounds, (index + offset) / count)] for index in range(count)]
+
+
+def draw_lineups(pool: Pool, seats: int, count: int, seed: int) -> list[Lineup]:
+    """Opponents for `count` tables of so many `seats`, each seat drawn apart from the others."""
+    columns = [draw(pool, count, seed)] if seats > 1 else []
+    for place in range(2, seats):
+        own = seeds.derive(seed, place)
+        columns.append(random.Random(own).sample(draw(pool, count, own), count))
+    return [tuple(column[index] for column in columns) for index in range(count)]

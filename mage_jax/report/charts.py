@@ -119,6 +119,9 @@ def training(variants: Sequence[Variant]) -> list[Chart]:
         ("Training success", "success/", trained),
         ("Training score against", "opponent/", trained),
     ]
+    fields = (name for variant in variants for run in variant.runs for name in run.fields)
+    games = dict.fromkeys(name.split(".")[2] for name in fields if name.startswith("game.mixture."))
+    families += [(f"Training score in {game}", f"game/{game}/score/", trained) for game in games]
     if any(len(series) > 1 for each in evaluated for series in each):
         families.insert(0, ("Evaluated score", "score/", evaluated))
     charts = []

@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from mage_jax.errors import UserError
 from mage_jax.report import charts
 from mage_jax.report.runs import RecordedRun, differing_fields, group_seeds, read_runs, spell
-from mage_jax.report.tables import opponent_table
+from mage_jax.report.tables import opponent_tables
 from mage_jax.report.transcripts import pack_transcripts
 from mage_jax.workdir import storage
 
@@ -63,7 +63,7 @@ def _render(runs: Sequence[RecordedRun]) -> str:
         training=charts.training(variants),
         health=health,
         always_zero=always_zero,
-        opponents=[table for table in map(opponent_table, variants) if table],
+        opponents=[table for variant in variants for table in opponent_tables(variant)],
         archive=pack_transcripts(runs),
         plotly=get_plotlyjs(),
         asset=_asset,

@@ -1,10 +1,11 @@
 """The page's table of opponents."""
 
+import collections
 import dataclasses
 
 from mage_jax.evaluation.results import WHOLE_POOL
 from mage_jax.population.pool import fixed_part, parse_pool
-from mage_jax.report.runs import Estimate, Variant, by_episode
+from mage_jax.report.runs import Estimate, JsonObject, Variant, by_episode
 
 _LAST_EPISODE = {"success": "", "pass_at_k": "", "gain": "gain_stderr"}
 
@@ -21,7 +22,11 @@ class OpponentRow:
 
 @dataclasses.dataclass(frozen=True)
 class OpponentTable:
-    """The first row is the whole pool. `scale` is the score that gets the strongest colour."""
+    """The first row is the whole pool. `scale` is the score that gets the strongest colour.
+
+    Attributes:
+      game: The label in `game.mixture`, or empty for the main game.
+    """
 
     variant: Variant
     steps: list[int]
@@ -29,12 +34,21 @@ class OpponentTable:
     episodes: list[int]
     rows: list[OpponentRow]
     scale: float
+    game: str
 
 
-def opponent_table(variant: Variant) -> OpponentTable | None:
-    if not (evaluations := variant.latest_evaluations()):
-        return None
-    pool = fixed_part(parse_pool(variant.runs[0].fields["population.opponents"]))
+def opponent_tables(variant: Variant) -> list[OpponentTable]:
+    """A table for each game that has been evaluated."""
+    by_game = collections.defaultdict(list)
+    for latest in variant.latest_evaluations():
+        for game, evaluation in {"": latest, **latest.get("games", {})}.items():
+            by_game[game].append(evaluation | {"step": latest["step"]})
+    return [_table(variant, game, evaluations) for game, evaluations in by_game.items()]
+
+
+def _table(variant: Variant, game: str, evaluations: list[JsonObject]) -> OpponentTable:
+    field = f"game.mixture.{game}.opponents" if game else "population.opponents"
+    pool = fixed_part(parse_pool(variant.runs[0].fields.get(field, ())))
     shares = {WHOLE_POOL: 1.0} | {opponent.name: share for opponent, share in pool.items()}
     played = [row for evaluation in evaluations for row in evaluation["rows"]]
     episodes = sorted({row["episode"] for row in played})
@@ -49,4 +63,4 @@ def opponent_table(variant: Variant) -> OpponentTable | None:
         rows.append(OpponentRow(name, shares.get(name), scores, last))
     scale = max(abs(score.mean) for row in rows for score in row.scores.values())
     steps = sorted({evaluation["step"] for evaluation in evaluations})
-    return OpponentTable(variant, steps, len(evaluations), episodes, rows, scale)
+    return OpponentTable(variant, steps, len(evaluations), episodes, rows, scale, game)

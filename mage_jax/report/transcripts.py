@@ -84,8 +84,10 @@ def _checked(lines: Sequence[bytes], path: epath.Path) -> Iterator[tuple[list[An
         try:
             meta = json.loads(line, parse_constant=lambda _: None)
             keys = ("step", "group", "opponent", "seat", "scores", "successes")
+            if game := meta.get("game"):  # The reader filters by opponent, and so by game too.
+                meta["opponent"] = f"{game}: {meta['opponent']}"
             head = [meta[key] for key in keys]
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             logging.getLogger(__name__).warning("Skipping a broken line of %s.", path)
             continue
         yield head, json.dumps(meta).encode() if b"NaN" in line or b"Infinity" in line else line

@@ -16,8 +16,23 @@ class Contestant:
         """The same contestant, named so that it is found from any directory."""
         return self
 
+    def is_on_disk(self) -> bool:
+        """Whether it names a file or folder that exists."""
+        return False
 
-class Model(Contestant):
+
+Lineup = tuple[Contestant, ...]  # The seats other than the agent's, from the one after it.
+
+
+def lineup_name(lineup: Lineup) -> str:
+    return "+".join(each.name for each in lineup) or NOBODY.name
+
+
+class LanguageModel(Contestant):
+    """A contestant that reads prompts, and has the agent's kind of memory."""
+
+
+class Model(LanguageModel):
     """A contestant that plays through the sampler, which knows its weights by its name."""
 
 
@@ -29,6 +44,10 @@ class Script(Contestant):
 
     def with_absolute_paths(self) -> "Script":
         return Script(paths.absolute_import_path(self.name))
+
+    def is_on_disk(self) -> bool:
+        file, _, attribute = self.name.rpartition(":")
+        return attribute.isidentifier() and paths.exists(file)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +111,9 @@ class OtherRun(Model):
     def with_absolute_paths(self) -> "OtherRun":
         return OtherRun(paths.absolute_folder(self.workdir), self.step)
 
+    def is_on_disk(self) -> bool:
+        return paths.exists(self.workdir)
+
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained(Model):
@@ -105,6 +127,20 @@ class Pretrained(Model):
 
     def with_absolute_paths(self) -> "Pretrained":
         return Pretrained(paths.absolute_folder(self.source))
+
+    def is_on_disk(self) -> bool:
+        return paths.exists(self.source)
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint(LanguageModel):
+    """A model behind `OPENAI_BASE_URL`."""
+
+    model: str
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"api:{self.model}"
 
 
 AGENT = CurrentPolicy("agent")
@@ -129,4 +165,8 @@ def parse_contestant(name: str) -> Contestant:
             return OtherRun(pinned[1], int(pinned[2])) if pinned else OtherRun(location)
         case ("model", ":", source):
             return Pretrained(source)
+        case ("api", ":", model):
+            if not model:
+                raise UserError(f"'{name}' needs the name of a model after ':'.")
+            return Endpoint(model)
     return Script(name)

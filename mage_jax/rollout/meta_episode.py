@@ -3,20 +3,29 @@
 import contextlib
 import dataclasses
 import functools
+import math
 
 from mage_jax import seeds
 from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.errors import UserError
+from mage_jax.games import rewards
 from mage_jax.games.loading import load_opponent
-from mage_jax.games.protocol import Episode, Game, Outcome, View
-from mage_jax.rollout.contestants import Contestant, Demonstrator, Model, Script
-from mage_jax.rollout.players import DemonstratingPlayer, ModelPlayer, Playing, ScriptedPlayer
+from mage_jax.games.protocol import Episode, Game, Outcome, RewardStructure, View
+from mage_jax.rollout.contestants import Contestant, Demonstrator, Endpoint, LanguageModel, Script
+from mage_jax.rollout.players import (
+    DemonstratingPlayer,
+    EndpointPlayer,
+    ModelPlayer,
+    Player,
+    Playing,
+    ReplayingPlayer,
+    ScriptedPlayer,
+)
 from mage_jax.rollout.prompts import Prompter
 from mage_jax.rollout.records import Matchup, Memory, MetaEpisode
 from mage_jax.rollout.replies import reply_format
 from mage_jax.tokens.chat import Codec
-
-Player = ModelPlayer | ScriptedPlayer
 
 
 class MetaEpisodeRunner:
@@ -26,52 +35,59 @@ class MetaEpisodeRunner:
     """
 
     def __init__(
-        self, game: Game, rollout: RolloutSettings, prompts: PromptSettings, codec: Codec
+        self,
+        game: Game,
+        rollout: RolloutSettings,
+        prompts: PromptSettings,
+        codec: Codec,
+        reward_scale: float = 1,
     ) -> None:
         self._game = game
         self._rollout = rollout
+        self._reward_scale = reward_scale
         self._prompter = Prompter(game, rollout, prompts)
         self._replies = reply_format(rollout, codec)
         self._script = functools.cache(functools.partial(load_opponent, game))
 
     def play(self, matchup: Matchup) -> Playing[MetaEpisode]:
         """Plays every episode of `matchup`, with each seat remembering in between."""
-        seat = matchup.seat
+        game, seat = self._game.with_task(matchup.task, matchup.held_out), matchup.seat
         agent = self.fill_seat(matchup.agent, matchup, matchup.member_seed, matchup.memory)
-        players = {seat: agent}
-        if self._game.seats == 2:
-            shared = (
-                matchup.member_seed if isinstance(matchup.opponent, Model) else matchup.group_seed
-            )
-            seed = seeds.derive(shared, "opponent")
-            players[1 - seat] = self.fill_seat(matchup.opponent, matchup, seed, ())
-
+        opponents = self._seat_opponents(matchup)
+        stand_ins = [ReplayingPlayer(actions) for actions in matchup.replayed]
         outcomes = []
-        for number, start in enumerate(matchup.starts, start=1):
-            with contextlib.closing(self._game.start(start, matchup.held_out)) as episode:
-                outcome = yield from self.play_episode(episode, players, seat)
+        for index, start in enumerate(matchup.starts):
+            players = {seat: stand_ins[index] if index < len(stand_ins) else agent} | opponents
+            with contextlib.closing(game.start(start, matchup.held_out)) as episode:
+                outcomes.append((yield from self.play_episode(episode, players, seat)))
+                solved = self._rollout.stop_on_success and outcomes[-1].success
+                if solved or len(outcomes) == len(matchup.starts):
+                    break
                 views = {each: self._last_view(episode, each) for each in players}
-            outcomes.append(outcome)
-            if number == len(matchup.starts) or (self._rollout.stop_on_success and outcome.success):
-                break
+                for each, player in players.items():
+                    player.look_back(episode, each)
             for each, player in players.items():
                 yield from player.remember(views[each])
-        return MetaEpisode(matchup, tuple(agent.turns), tuple(outcomes), agent.memory)
+        own = tuple(outcomes[len(stand_ins) :])
+        return MetaEpisode(matchup, tuple(agent.turns), own, agent.memory)
 
     def play_without_model(self, matchup: Matchup) -> MetaEpisode:
         """Plays a matchup in which no seat needs the sampler."""
         try:
-            request = next(self.play(matchup))
+            next(self.play(matchup))
         except StopIteration as stop:
             return stop.value
-        raise ValueError(f"'{request.policy}' needs a sampler.")
+        raise ValueError(f"A seat of {matchup} needs a language model.")
 
     def fill_seat(
         self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory
     ) -> Player:
         """The player for `contestant`, who draws from `seed` and starts with `memory`."""
         if isinstance(contestant, Script):
-            return ScriptedPlayer(self._script(contestant.name), seed, len(matchup.memory))
+            first = len(matchup.memory) - len(matchup.replayed)
+            return ScriptedPlayer(self._script(contestant.name), seed, first)
+        if isinstance(contestant, Endpoint):
+            return EndpointPlayer(contestant.model, seed, self._prompter, self._replies, memory)
         if isinstance(contestant, Demonstrator):  # It spells whole replies, and needs no guidance.
             unguided = dataclasses.replace(self._rollout, guided=False)
             replies = reply_format(unguided, self._replies.codec)
@@ -93,14 +109,30 @@ class MetaEpisodeRunner:
         while (mover := episode.to_move()) is not None and turns_left[mover]:
             turns_left[mover] -= 1
             yield from players[mover].act(episode, mover)
-            players[seat].pay(episode.outcome(seat).reward)
+            players[seat].pay(self._reward_scale * episode.outcome(seat).reward)
 
         outcome = episode.outcome(seat)
-        if mover is not None and self._game.seats == 2:  # Stalling must never pay.
-            worst = self._game.forfeit
-            outcome = worst if mover == seat else Outcome(-worst.reward, -worst.score, True)
-            players[seat].pay(outcome.reward)
-        return outcome
+        if mover is not None and self._game.seats > 1:
+            outcome = rewards.after_forfeit(self._game, self._structure, outcome, mover == seat)
+            players[seat].pay(self._reward_scale * outcome.reward)
+        if not math.isfinite(outcome.reward + outcome.score):
+            raise UserError(f"{type(self._game).__name__} ended an episode with {outcome}.")
+        return Outcome(self._reward_scale * outcome.reward, outcome.score, outcome.success)
+
+    @functools.cached_property
+    def _structure(self) -> RewardStructure:
+        return rewards.structure(self._game)
+
+    def _seat_opponents(self, matchup: Matchup) -> dict[int, Player]:
+        """A script draws alike for all members of a group, and a language model does not."""
+        players = {}
+        for place, opponent in enumerate(matchup.opponents, start=1):
+            sampled = isinstance(opponent, LanguageModel)
+            shared = matchup.member_seed if sampled else matchup.group_seed
+            seed = seeds.derive(shared, "opponent" if place == 1 else f"opponent {place}")
+            seat = (matchup.seat + place) % self._game.seats
+            players[seat] = self.fill_seat(opponent, matchup, seed, ())
+        return players
 
     def _last_view(self, episode: Episode, seat: int) -> View:
         """The game knows nothing of a forfeit, but the seat should remember one."""
@@ -108,4 +140,6 @@ class MetaEpisodeRunner:
         if stalled is None or self._game.seats == 1:
             return view
         event = f"{'You' if stalled == seat else 'They'} run out of turns and lose."
+        if stalled != seat and self._game.seats > 2:
+            event = f"Player {stalled} runs out of turns and loses."
         return dataclasses.replace(view, events=(*view.events, event))

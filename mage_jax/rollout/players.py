@@ -1,37 +1,95 @@
 """The ways to fill a seat: a model with its memory, a script, or a stand-in for the model."""
 
+import abc
+import contextlib
 import dataclasses
 import random
-from collections.abc import Generator, Sequence
-from typing import TypeVar
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, TypeVar
 
 from mage_jax import seeds
 from mage_jax.errors import unknown
-from mage_jax.games.protocol import Episode, Game, IllegalAction, Opponent, View
+from mage_jax.games.loading import RandomOpponent
+from mage_jax.games.protocol import (
+    AdaptiveOpponent,
+    Episode,
+    Game,
+    IllegalAction,
+    Opponent,
+    View,
+    ready,
+)
 from mage_jax.rollout import parsing
 from mage_jax.rollout.prompts import Prompt, Prompter, encode_prompt
-from mage_jax.rollout.records import Memory, Recollection, Turn, TurnKind
+from mage_jax.rollout.records import (
+    ChatRequest,
+    ChatResponse,
+    Memory,
+    Recollection,
+    Turn,
+    TurnKind,
+)
 from mage_jax.rollout.replies import ReplyFormat, Segments
+from mage_jax.tokens.chat import END_THINKING
 from mage_jax.tokens.requests import Request, Response, given_response
 
 T = TypeVar("T")
-Playing = Generator[Request, Response, T]  # Pauses whenever it needs the sampler.
+# Pauses at each request, and is sent its `Response` or `ChatResponse`.
+Playing = Generator[Request | ChatRequest, Any, T]
 
 
-class ScriptedPlayer:
-    """Plays an `Opponent`. It takes no turns that could be trained, and remembers nothing."""
+class Player(abc.ABC):
+    """Fills one seat for one meta-episode. Only a language model has `turns` and `memory`."""
+
+    turns: Sequence[Turn] = ()
+    memory: Memory = ()
+
+    @abc.abstractmethod
+    def act(self, episode: Episode, seat: int) -> Playing[None]:
+        """Takes one turn."""
+
+    def pay(self, reward: float) -> None:  # noqa: B027
+        """Is told the episode's reward so far."""
+
+    def look_back(self, episode: Episode, seat: int) -> None:  # noqa: B027
+        """Is shown an episode that another will follow, before it is closed."""
+
+    def remember(self, view: View) -> Playing[None]:
+        """Is given its last view of that episode."""
+        yield from ()
+
+
+class ReplayingPlayer(Player):
+    """Sends the actions that the agent once sent, whether or not the game took them."""
+
+    def __init__(self, actions: Iterable[str | None]) -> None:
+        self._actions = iter(actions)
+
+    def act(self, episode: Episode, seat: int) -> Playing[None]:
+        yield from ()
+        if (action := next(self._actions)) is None:
+            episode.play_nothing()
+            return
+        with contextlib.suppress(IllegalAction):
+            episode.play(action)
+
+
+class ScriptedPlayer(Player):
+    """Plays an `Opponent`, starting with the episode of this number, from 0."""
 
     def __init__(self, script: Opponent, seed: int, episode: int) -> None:
-        self.turns: list[Turn] = []
-        self.memory: Memory = ()
-        self._script = script
+        self._script = ready(script)
         self._seed = seed
         self._episode = episode
         self._rng: random.Random | None = None
 
     def act(self, episode: Episode, seat: int) -> Playing[None]:
         yield from ()
-        episode.play(self._script.act(episode, self._random()))
+        try:
+            episode.play(self._script.act(episode, self._random()))
+        except IllegalAction:  # Only a guess at an open action may be wrong. It uses up the turn.
+            if not isinstance(self._script, RandomOpponent) or episode.view(seat).actions:
+                raise
 
     def _random(self) -> random.Random:
         if self._script.deterministic:
@@ -40,8 +98,9 @@ class ScriptedPlayer:
             self._rng = random.Random(seeds.derive(self._seed, self._episode))
         return self._rng
 
-    def pay(self, reward: float) -> None:
-        """A script learns nothing from its reward."""
+    def look_back(self, episode: Episode, seat: int) -> None:
+        if isinstance(self._script, AdaptiveOpponent):
+            self._script.remember(episode, seat)
 
     def remember(self, view: View) -> Playing[None]:
         yield from ()
@@ -52,7 +111,7 @@ _UNUSED_RNG = random.Random(0)  # Seeding costs more than most scripted moves.
 
 
 @dataclasses.dataclass
-class ModelPlayer:
+class ModelPlayer(Player):
     """Plays a policy through the sampler, from its own view and with its own memory."""
 
     policy: str
@@ -69,9 +128,14 @@ class ModelPlayer:
         view = episode.view(seat)
         prompt = self.prompter.play(self.memory, view, after_invalid=self._failed)
         turn = yield from self._ask("play", view, prompt, self.replies.ask_action(view.actions))
-        action = self.replies.read_action(turn.response, view.actions)
-        self._failed = action is None or not self._try(episode, action, view)
-        self.turns.append(self._penalise(turn, invalid=self._failed))
+        action = self._read_action(turn, view.actions)
+        if action is not None:
+            listed = view.actions
+            action = (
+                parsing.spell_as_listed(action, listed) if listed else parsing.as_message(action)
+            )
+        self._failed = not self._try(episode, action, view)
+        self.turns.append(self._judge(turn, self._failed, action))
 
     def pay(self, reward: float) -> None:
         """Credits the latest turn with all of the episode's `reward` that is not yet paid."""
@@ -94,8 +158,8 @@ class ModelPlayer:
     def _reflect(self, view: View) -> Playing[str]:
         prompt = self.prompter.reflect(self.memory, view)
         turn = yield from self._ask("reflect", view, prompt, self.replies.ask_note())
-        note = self.replies.read_note(turn.response)
-        self.turns.append(self._penalise(turn, invalid=note is None))
+        note = self._read_note(turn)
+        self.turns.append(self._judge(turn, invalid=note is None))
         return (note or "")[: self.replies.rollout.note_characters]
 
     def _ask(self, kind: TurnKind, view: View, prompt: Prompt, segments: Segments) -> Playing[Turn]:
@@ -108,23 +172,69 @@ class ModelPlayer:
         anchor = view.anchor if kind == "play" else kind
         return Turn(number, kind, anchor, request, response, dropped=dropped)
 
-    def _try(self, episode: Episode, action: str, view: View) -> bool:
+    def _read_action(self, turn: Turn, actions: Sequence[str]) -> str | None:
+        return self.replies.read_action(turn.response, actions)
+
+    def _read_note(self, turn: Turn) -> str | None:
+        return self.replies.read_note(turn.response)
+
+    def _try(self, episode: Episode, action: str | None, view: View) -> bool:
+        if action is None:
+            episode.play_nothing()
+            return False
         try:
-            episode.play(parsing.spell_as_listed(action, view.actions))
+            episode.play(action)
         except IllegalAction:
-            if self.replies.rollout.constrained:  # The game has refused an action that it listed.
+            if self.replies.rollout.constrained and action in view.actions:  # The game's fault.
                 raise
             return False
-        return True
+        return not episode.last_action_was_invalid()
 
-    def _penalise(self, turn: Turn, invalid: bool) -> Turn:
+    def _judge(self, turn: Turn, invalid: bool, action: str | None = None) -> Turn:
+        """`turn` with its action, its faults and their penalty."""
         rollout = self.replies.rollout
-        if rollout.constrained:
-            return turn
-        excess = max(0.0, 2 * len(turn.response.tokens) / rollout.response_tokens - 1)
-        penalty = rollout.invalid_penalty * invalid + rollout.length_penalty * excess
-        cut_off = turn.response.cut_off
-        return dataclasses.replace(turn, penalty=penalty, invalid=invalid, cut_off=cut_off)
+        penalty, cut_off = rollout.invalid_penalty * invalid, turn.response.cut_off
+        if rollout.constrained:  # A bare note is meant to run to its limit.
+            cut_off = cut_off and turn.kind == "play"
+        else:
+            excess = max(0.0, 2 * len(turn.response.tokens) / rollout.response_tokens - 1)
+            penalty += rollout.length_penalty * excess
+        return dataclasses.replace(
+            turn, penalty=penalty, invalid=invalid, cut_off=cut_off, action=action
+        )
+
+
+class EndpointPlayer(ModelPlayer):
+    """Sends the prompts that the agent would get to the model `policy` behind an endpoint.
+
+    Nothing holds that model to the listed actions, so under any protocol a reply can be invalid.
+    """
+
+    def _ask(self, kind: TurnKind, view: View, prompt: Prompt, segments: Segments) -> Playing[Turn]:
+        number = len(self.memory) + (1 if kind == "play" else 2)
+        _, dropped = encode_prompt(prompt, self.replies.codec, self.replies.rollout.prompt_tokens)
+        blocks = prompt.without_oldest(dropped).blocks()
+        message = parsing.without_turn_marks("".join(block + "\n" for block in blocks))
+        seed = seeds.derive(self.seed, number, len(self.turns))
+        reply: ChatResponse = yield ChatRequest(self.policy, prompt.system, message, seed)
+        request, response = Request((), self.policy, seed, ()), Response(cut_off=reply.cut_off)
+        anchor, chat = view.anchor if kind == "play" else kind, (message, reply.text)
+        return Turn(number, kind, anchor, request, response, dropped=dropped, chat=chat)
+
+    def _read_action(self, turn: Turn, actions: Sequence[str]) -> str | None:
+        text = self._read(turn, "action")
+        bare = parsing.spell_as_listed((text or "").strip(".*`'\""), actions)
+        return bare if bare in actions and text not in actions else text
+
+    def _read_note(self, turn: Turn) -> str | None:
+        return self._read(turn, "remark")
+
+    def _read(self, turn: Turn, tag: str) -> str | None:
+        _, text = turn.texts(self.replies.codec)
+        tagged = parsing.read_tag(text, tag)
+        if tagged is None and self.replies.rollout.constrained:
+            return text.rpartition(END_THINKING)[2].strip()
+        return tagged
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -133,12 +243,18 @@ class DemonstratingPlayer(ModelPlayer):
 
     game: Game
     sorts: tuple[str, ...]
+    _episode: Episode | None = None
+
+    def act(self, episode: Episode, seat: int) -> Playing[None]:
+        self._episode = episode
+        yield from super().act(episode, seat)
 
     def respond(self, request: Request, kind: TurnKind, view: View) -> Playing[Response]:
         yield from ()
         rng = random.Random(request.seed)
         if kind == "play":
-            return given_response(self.replies.spell_action(rng.choice(view.actions)))
+            assert self._episode
+            return given_response(self.replies.spell_action(self._episode.random_action(rng)))
         note = rng.choice(scripted_notes(self.game, view, self.sorts))
         return given_response(self.replies.spell_note(note))
 

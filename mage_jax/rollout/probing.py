@@ -9,40 +9,51 @@ from mage_jax import seeds
 from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.games.protocol import Game, View
+from mage_jax.games.random_play import try_action
 from mage_jax.rollout.prompts import Prompt, Prompter, encode_prompt
 from mage_jax.rollout.records import Recollection, TurnKind
 from mage_jax.rollout.replies import reply_format
 from mage_jax.tokens.chat import Codec
 
+_MOST_CHARACTERS = 12_000_000  # Of prompts in all, which grow with the square of a game's length.
+
 
 @dataclasses.dataclass(frozen=True)
 class ProbedTurn:
-    """A prompt that random play came to, and the view behind it."""
+    """A prompt that random play came to, the view behind it, and the action that it then took."""
 
     kind: TurnKind
     prompt: Prompt
     view: View
+    action: str = ""
 
 
 def probe_game(
     game: Game, rollout: RolloutSettings, prompts: PromptSettings, episodes: int
 ) -> list[ProbedTurn]:
-    """The turns of so many episodes. They depend on the game alone, not on the run's seed."""
-    prompter, probed = Prompter(game, rollout, prompts), []
+    """The turns of so many episodes, or of fewer in a long game.
+
+    They depend on the game alone, not on the run's seed.
+    """
+    prompter, probed, characters = Prompter(game, rollout, prompts), [], 0
     for index in range(episodes):
         rng = random.Random(index)
         memory = (Recollection((), "" if rollout.reflects else None),) * (index % rollout.episodes)
-        start = seeds.derive("rehearsal", index)
-        with contextlib.closing(game.start(start, held_out=False)) as episode:
+        task = game.with_task(seeds.derive("rehearsal", "task", index), False)
+        with contextlib.closing(task.start(seeds.derive("rehearsal", index), False)) as episode:
             for _ in range(game.seats * game.max_turns):
-                if (seat := episode.to_move()) is None:
+                if (seat := episode.to_move()) is None or characters > _MOST_CHARACTERS:
                     break
                 view = episode.view(seat)
                 prompt = prompter.play(memory, view, after_invalid=not rollout.constrained)
-                probed.append(ProbedTurn("play", prompt, view))
-                episode.play(rng.choice(view.actions))
+                action = rng.choice(view.actions) if view.actions else episode.random_action(rng)
+                probed.append(ProbedTurn("play", prompt, view, action))
+                characters += sum(map(len, prompt.blocks()))
+                try_action(episode, view, action)
             for view in map(episode.view, range(game.seats)):
                 probed.append(ProbedTurn("reflect", prompter.reflect(memory, view), view))
+        if characters > _MOST_CHARACTERS:
+            break
     return probed
 
 

@@ -42,6 +42,11 @@ class Prompt:
         memory = itertools.chain.from_iterable(self.memory)
         return [*_some(self.rules), *memory, *_some(self.heading), *self.events, *self.ending]
 
+    def without_oldest(self, count: int) -> "Prompt":
+        """The prompt less `count` entries: memories, and then events from the second on."""
+        events = (*self.events[:1], *self.events[1 + max(0, count - len(self.memory)) :])
+        return dataclasses.replace(self, memory=self.memory[count:], events=events)
+
 
 class Prompter:
     """Words the prompts of one game under one protocol."""
@@ -119,20 +124,23 @@ def encode_prompt(prompt: Prompt, codec: Codec, limit: int) -> tuple[Tokens, int
     The oldest memory goes first. Then go this episode's events, oldest first, except for the
     first, which often states the task, and the latest.
     """
-    for dropped in itertools.count():
-        tokens = list(codec.opening(prompt.system))
-        for block in prompt.blocks():
+
+    def encode(blocks: Sequence[str]) -> list[int]:
+        tokens: list[int] = []
+        for block in blocks:
             tokens += codec.encode(block + "\n")
-        tokens += codec.closing
-        if len(tokens) <= limit:
-            return tuple(tokens), dropped
-        if prompt.memory:
-            prompt = dataclasses.replace(prompt, memory=prompt.memory[1:])
-        elif len(prompt.events) > 2:
-            prompt = dataclasses.replace(prompt, events=(prompt.events[0], *prompt.events[2:]))
-        else:
+        return tokens
+
+    opening, body = codec.opening(prompt.system), encode(prompt.blocks())
+    length, dropped = len(opening) + len(body) + len(codec.closing), 0
+    for entry in itertools.chain(prompt.memory, ((event,) for event in prompt.events[1:-1])):
+        if length <= limit:
             break
+        length, dropped = length - len(encode(entry)), dropped + 1
+    if length <= limit:
+        body = encode(prompt.without_oldest(dropped).blocks()) if dropped else body
+        return (*opening, *body, *codec.closing), dropped
     raise UserError(
-        f"The rules and one observation take {len(tokens)} tokens, but rollout.prompt_tokens is"
+        f"The rules and one observation take {length} tokens, but rollout.prompt_tokens is"
         f" {limit}. Raise it."
     )

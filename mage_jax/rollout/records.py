@@ -4,7 +4,8 @@ import dataclasses
 from typing import Literal
 
 from mage_jax.games.protocol import Outcome
-from mage_jax.rollout.contestants import AGENT, Contestant
+from mage_jax.rollout.contestants import AGENT, Contestant, Lineup, lineup_name
+from mage_jax.tokens.chat import Codec
 from mage_jax.tokens.requests import Request, Response
 
 
@@ -25,14 +26,19 @@ class Matchup:
     """All that decides a meta-episode, apart from the weights.
 
     Attributes:
+      opponents: Who fills the other seats, going round from the one after the agent's `seat`.
       starts: The game's seed for each episode.
       group_seed: For a scripted opponent's draws, which the members of a group share.
       member_seed: For everything that is sampled.
       memory: Episodes that the agent remembers before it starts, as in the memory control.
+      replayed: For each of the first episodes, actions that are played in the agent's place. They
+        give opponents their memory, and are no part of the result.
+      task: The seed of what lasts the whole meta-episode.
+      game: The game's label in `game.mixture`, or empty for the run's main game.
     """
 
     group: int
-    opponent: Contestant
+    opponents: Lineup
     seat: int
     starts: tuple[int, ...]
     group_seed: int
@@ -40,6 +46,31 @@ class Matchup:
     held_out: bool = False
     agent: Contestant = AGENT
     memory: Memory = ()
+    replayed: tuple[tuple[str | None, ...], ...] = ()
+    task: int = 0
+    game: str = ""
+
+    @property
+    def opponents_name(self) -> str:
+        return lineup_name(self.opponents)
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatRequest:
+    """Asks `model`, behind an endpoint, to answer one message."""
+
+    model: str
+    system: str
+    message: str
+    seed: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatResponse:
+    """The answer to a `ChatRequest`."""
+
+    text: str
+    cut_off: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +80,8 @@ class Turn:
     Attributes:
       episode: From 1. A reflection has the number of the episode that it precedes.
       dropped: How many entries of memory or events were left out of the prompt to fit it.
+      action: What was sent to the game, or None if the response held nothing.
+      chat: The prompt and response of an endpoint, whose `request` and `response` hold no tokens.
     """
 
     episode: int
@@ -61,6 +94,12 @@ class Turn:
     invalid: bool = False
     cut_off: bool = False
     dropped: int = 0
+    action: str | None = None
+    chat: tuple[str, str] | None = None
+
+    def texts(self, codec: Codec) -> tuple[str, str]:
+        """The prompt and the response."""
+        return self.chat or (codec.decode(self.request.prompt), codec.decode(self.response.tokens))
 
 
 @dataclasses.dataclass(frozen=True)

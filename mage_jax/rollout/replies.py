@@ -58,14 +58,23 @@ class ReplyFormat(abc.ABC):
 
 
 class Listed(ReplyFormat):
-    """`rollout.constrained`: a legal action alone, or a bare note."""
+    """`rollout.constrained`: a legal action alone, or a bare note. An open action is bare text."""
 
     def ask_action(self, actions: Sequence[str]) -> Segments:
+        if not actions:
+            if self.rollout.note_words:
+                raise UserError(
+                    "The game lists no actions, and rollout.note_words would be all that the model"
+                    " can write. Set it to nothing."
+                )
+            return (Free(self.rollout.response_tokens),)
         options = self._options(actions, self.codec.stop_tokens[:1])
         self._check_room("An action", max(map(len, options)))
         return (Choice(options),)
 
     def read_action(self, response: Response, actions: Sequence[str]) -> str:
+        if not actions:
+            return self.codec.decode(response.tokens).strip()
         return next(action for action in actions if self.spell_action(action) == response.tokens)
 
     def spell_action(self, action: str) -> Tokens:

@@ -7,6 +7,7 @@ from mage_jax.config.sections.prompts import DEFAULT, PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 
 _SAME_OPPONENT = "Your opponent stays the same in every episode."
+_SAME_PLAYERS = "The other players stay the same in every episode."
 _SAME_START = "Every episode has the same start."
 _BARE_ACTION = "Reply with your action alone."
 _TAGGED_ACTION = "Think if you need to, then give your action between <action> and </action>."
@@ -21,8 +22,8 @@ _TAGGED_NOTE = (
 def spelt_out(prompts: PromptSettings, rollout: RolloutSettings, seats: int) -> PromptSettings:
     """`prompts` with each `{default}` replaced by the wording for this protocol."""
     rules = ["{rules}"]
-    if rollout.memory != "none" and seats == 2:
-        rules.append(_SAME_OPPONENT)
+    if rollout.memory != "none" and seats > 1:
+        rules.append(_SAME_OPPONENT if seats == 2 else _SAME_PLAYERS)
     if rollout.memory != "none" and not rollout.redeal:
         rules.append(_SAME_START)
     if rollout.constrained:

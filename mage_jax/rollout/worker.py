@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.connection import Connection
 
 from mage_jax.config.sections.games import GameSettings
@@ -22,7 +22,7 @@ from mage_jax.errors import RunError, UserError
 from mage_jax.games.loading import load_game
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
 from mage_jax.rollout.players import Playing
-from mage_jax.rollout.records import Matchup, MetaEpisode
+from mage_jax.rollout.records import ChatRequest, ChatResponse, Matchup, MetaEpisode
 from mage_jax.tokens.chat import ChatFormat, Codec
 from mage_jax.tokens.requests import Request, Response
 
@@ -31,12 +31,13 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 @dataclasses.dataclass(frozen=True)
 class WorkerSetup:
-    """The first message to a game worker."""
+    """The first message to a game worker. `mixture` has the run's other games, by label."""
 
     game: GameSettings
     rollout: RolloutSettings
     prompts: PromptSettings
     chat: ChatFormat
+    mixture: Mapping[str, GameSettings] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +45,14 @@ class Delivery:
     """Matchups to start and responses to go on with, keyed by the meta-episode's number."""
 
     matchups: dict[int, Matchup] = dataclasses.field(default_factory=dict)
-    responses: dict[int, Response] = dataclasses.field(default_factory=dict)
+    responses: dict[int, Response | ChatResponse] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
     """For each meta-episode of a delivery, its next request or its result."""
 
-    requests: dict[int, Request] = dataclasses.field(default_factory=dict)
+    requests: dict[int, Request | ChatRequest] = dataclasses.field(default_factory=dict)
     finished: dict[int, MetaEpisode] = dataclasses.field(default_factory=dict)
 
 
@@ -59,14 +60,23 @@ class Worker:
     """The meta-episodes in progress."""
 
     def __init__(self, setup: WorkerSetup) -> None:
-        game = load_game(setup.game.name, setup.game.options)
-        self._runner = MetaEpisodeRunner(game, setup.rollout, setup.prompts, Codec(setup.chat))
+        codec = Codec(setup.chat)
+        self._runners = {
+            label: MetaEpisodeRunner(
+                load_game(game.name, game.options),
+                setup.rollout,
+                setup.prompts,
+                codec,
+                game.reward_scale,
+            )
+            for label, game in {"": setup.game, **setup.mixture}.items()
+        }
         self._playing: dict[int, Playing[MetaEpisode]] = {}
 
     def advance(self, delivery: Delivery) -> Reply:
         reply = Reply()
         for key, matchup in delivery.matchups.items():
-            self._playing[key] = self._runner.play(matchup)
+            self._playing[key] = self._runners[matchup.game].play(matchup)
         steps: Iterable = (dict.fromkeys(delivery.matchups) | delivery.responses).items()
         for key, response in steps:
             try:

@@ -9,8 +9,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 
+from mage_jax.config.sections.games import ApiSettings
 from mage_jax.errors import RunError
-from mage_jax.rollout.records import Matchup, MetaEpisode
+from mage_jax.rollout.endpoints import Endpoints
+from mage_jax.rollout.records import ChatResponse, Matchup, MetaEpisode
 from mage_jax.rollout.worker import Delivery, Reply, WorkerSetup
 from mage_jax.tokens.requests import Request, Response
 
@@ -66,10 +68,12 @@ class GameWorkers:
 
     Attributes:
       seconds_waited: The time that the latest `play` spent on talking to them.
+      endpoints: Answers the requests that are not for the sampler.
     """
 
-    def __init__(self, setup: WorkerSetup) -> None:
+    def __init__(self, setup: WorkerSetup, api: ApiSettings | None = None) -> None:
         self.seconds_waited = 0.0
+        self.endpoints = Endpoints(api or ApiSettings())
         self._workers = [_WorkerProcess(setup) for _ in range(setup.game.processes)]
 
     def play(
@@ -96,7 +100,10 @@ class GameWorkers:
                 return None
             reply = self._collect()
             finished |= reply.finished
-            self._deliver(owner, responses=sample_round(dict(sorted(reply.requests.items()))))
+            requests = self.endpoints.take(dict(sorted(reply.requests.items())))
+            responses: dict[int, Response | ChatResponse] = dict(sample_round(requests))
+            responses |= self.endpoints.answers(stopping)
+            self._deliver(owner, responses=responses)
         self._collect()  # The two deliveries still under way are empty.
         self._collect()
         return [finished[key] for key in range(len(matchups))]
@@ -105,7 +112,7 @@ class GameWorkers:
         self,
         owner: Sequence[int],
         matchups: Mapping[int, Matchup] | None = None,
-        responses: Mapping[int, Response] | None = None,
+        responses: Mapping[int, Response | ChatResponse] | None = None,
     ) -> None:
         started = time.perf_counter()
         deliveries = [Delivery() for _ in self._workers]
@@ -128,5 +135,6 @@ class GameWorkers:
         return merged
 
     def close(self) -> None:
+        self.endpoints.close()
         for worker in self._workers:
             worker.close()

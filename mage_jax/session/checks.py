@@ -1,35 +1,63 @@
 """Checks a config against its game and model, before anything is compiled or written."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from mage_jax.config.mixture import split
 from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
-from mage_jax.games.loading import load_opponent
+from mage_jax.games.checking.quick import quick_check
+from mage_jax.games.loading import ADAPTERS, BUILT_IN, LoadedGame, load_game, load_opponent
 from mage_jax.games.protocol import Game
 from mage_jax.models.spec import ModelSpec
-from mage_jax.population.pool import parse_pool
-from mage_jax.rollout.contestants import SNAPSHOTS, Contestant, Script, Snapshot
+from mage_jax.population.pool import named_opponents, parse_pool
+from mage_jax.rollout.contestants import SNAPSHOTS, Contestant, Endpoint, Script, Snapshot
+from mage_jax.rollout.endpoints import check_endpoint
 from mage_jax.rollout.probing import check_budgets, probe_game
 from mage_jax.tokens.chat import Codec
-from mage_jax.user_code import import_function
+from mage_jax.user_code import import_function, printing_to_stderr
 
 _PROBED_EPISODES = 8
 
 
-def check_game_settings(settings: Settings, game: Game) -> None:
-    """Raises `UserError` unless the opponents suit the game, and the schedules are complete."""
-    _check_opponents(settings, game)
+def load_games(settings: Settings) -> dict[str, LoadedGame]:
+    """The run's games by label. Raises `UserError` unless they are sound and suit the config."""
     _check_schedules(settings)
     if settings.credit.function:
         import_function(settings.credit.function, "credit.function")
     if settings.rollout.guided and settings.rollout.constrained:
         raise UserError("rollout.guided is for free text: set rollout.constrained=false as well.")
+    parts, games = split(settings), {}
+    if not any(each.game.weight for each in parts.values()):
+        raise UserError("Every game has the weight 0, so there is none to train on.")
+    for label, own in parts.items():
+        try:
+            games[label] = LoadedGame(_load_checked(own), own)
+        except UserError as error:
+            if not label:
+                raise
+            raise UserError(f"In game.mixture.{label}: {error}") from error
+    return games
 
 
-def check_lengths(settings: Settings, game: Game, spec: ModelSpec, codec: Codec) -> None:
-    """Raises `UserError` unless the game's prompts, the tokenizer and the model fit each other."""
+def _load_checked(settings: Settings) -> Game:
+    name, rollout = settings.game.name, settings.rollout
+    game = load_game(name, settings.game.options)
+    if name in ADAPTERS or name not in BUILT_IN:
+        has_endpoint = any(isinstance(each, Endpoint) for each in named_opponents(settings))
+        with printing_to_stderr():
+            quick_check(game, can_stall=has_endpoint or not rollout.constrained)
+    _check_opponents(settings, game)
+    return game
+
+
+def check_lengths(
+    settings: Settings, games: Mapping[str, LoadedGame], spec: ModelSpec, codec: Codec
+) -> None:
+    """Raises `UserError` unless the games' prompts, the tokenizer and the model fit each other."""
     rollout = settings.rollout
-    check_budgets(probe_game(game, rollout, settings.prompts, _PROBED_EPISODES), rollout, codec)
+    for each in games.values():
+        probed = probe_game(each.game, rollout, settings.prompts, _PROBED_EPISODES)
+        check_budgets(probed, rollout, codec)
     architecture, length = spec.architecture, rollout.sequence_tokens
     if codec.size > architecture.vocabulary:
         raise UserError(
@@ -48,10 +76,12 @@ def check_lengths(settings: Settings, game: Game, spec: ModelSpec, codec: Codec)
 
 
 def check_scripts(game: Game, contestants: Iterable[Contestant]) -> None:
-    """Raises `UserError` if the game does not know one of the scripts among `contestants`."""
+    """Raises `UserError` if the game does not know a script, or an endpoint has no address."""
     for contestant in contestants:
         if isinstance(contestant, Script):
             load_opponent(game, contestant.name)
+        elif isinstance(contestant, Endpoint):
+            check_endpoint()
 
 
 def _check_schedules(settings: Settings) -> None:
@@ -70,8 +100,11 @@ def _check_opponents(settings: Settings, game: Game) -> None:
         settings.population.opponents,
         settings.eval.opponents,
     )
-    if game.seats == 2 and not training:
-        raise UserError(f"'{name}' has two seats: set population.opponents, for one to 'random'.")
+    if game.seats > 1 and not training:
+        seats = "two" if game.seats == 2 else game.seats
+        raise UserError(
+            f"'{name}' has {seats} seats: set population.opponents, for one to 'random'."
+        )
     if game.seats == 1 and (training or held_out):
         raise UserError(
             f"'{name}' has no opponent: set population.opponents and eval.opponents to nothing."

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from mage_jax.rollout.contestants import AGENT, Contestant
+from mage_jax.rollout.endpoints import Endpoints
 from mage_jax.rollout.players import Playing
+from mage_jax.rollout.records import ChatRequest
 from mage_jax.session.checks import check_scripts
 from mage_jax.session.opening import Session
 
@@ -22,6 +24,7 @@ class LocalRunner:
         self._policies = session.policies.load([AGENT, *opponents], trained)
         self._sampler = session.make_sampler()
         self._options = session.eval_options
+        self._endpoints = Endpoints(session.settings.api)
 
     def finish(self, playing: Playing[T], before_response: Callable[[], None] = lambda: None) -> T:
         """Answers each request of `playing`, and returns its result."""
@@ -33,4 +36,7 @@ class LocalRunner:
             except StopIteration as stop:
                 return stop.value
             before_response()
-            (response,) = scheduler.complete([request])
+            if isinstance(request, ChatRequest):
+                response = self._endpoints.call(request)
+            else:
+                (response,) = scheduler.complete([request])

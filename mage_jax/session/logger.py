@@ -75,8 +75,9 @@ class RunLogger:
             self.workdir.evaluations, logs.to_line({"step": step, **evaluation.to_json()})
         )
         scores = {
-            f"eval/{row.opponent}/episode_{row.episode}": row.score
-            for row in evaluation.rows
+            f"eval/{label and f'game/{label}/'}{row.opponent}/episode_{row.episode}": row.score
+            for label, each in {"": evaluation, **evaluation.games}.items()
+            for row in each.rows
             if row.score is not None
         }
         for track in self.mirrors:
@@ -119,7 +120,10 @@ def describe_wording(session: Session) -> str:
     if prompts.builder:
         module = inspect.getmodule(import_object(prompts.builder))
         builder = {"name": prompts.builder, "source": module and inspect.getsource(module)}
-    return json.dumps(wording | {"rules": game.rules.strip(), "builder": builder}, indent=2) + "\n"
+    described = wording | {"rules": game.rules.strip(), "builder": builder}
+    if others := {label: each.game.rules.strip() for label, each in session.games.items() if label}:
+        described |= {"mixture": others}
+    return json.dumps(described, indent=2) + "\n"
 
 
 @contextlib.contextmanager

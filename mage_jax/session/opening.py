@@ -17,7 +17,7 @@ from mage_jax.devices import hosts, kernels, memory
 from mage_jax.devices.placement import Placement, place
 from mage_jax.devices.startup import start_up
 from mage_jax.errors import UserError
-from mage_jax.games.loading import load_game
+from mage_jax.games.loading import LoadedGame
 from mage_jax.games.protocol import Game
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import ModelSpec
@@ -53,10 +53,14 @@ class Session:
     stored_spec: ModelSpec | None = None
 
     @functools.cached_property
+    def games(self) -> dict[str, LoadedGame]:
+        """By their labels in `game.mixture`, after the main game, whose label is empty."""
+        return checks.load_games(self.settings)
+
+    @property
     def game(self) -> Game:
-        game = load_game(self.settings.game.name, self.settings.game.options)
-        checks.check_game_settings(self.settings, game)
-        return game
+        """The main game."""
+        return self.games[""].game
 
     @functools.cached_property
     def files(self) -> ModelFiles:
@@ -64,10 +68,10 @@ class Session:
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
-        spec = self.stored_spec or make_spec(self.settings, self.game, self.files)
+        spec = self.stored_spec or make_spec(self.settings, self.games, self.files)
         if self.settings.prompts.system not in ("", DEFAULT) and not spec.chat.around_system:
             # Runs of the first release stored only the template around a user message.
-            around = make_spec(self.settings, self.game, self.files).chat.around_system
+            around = make_spec(self.settings, self.games, self.files).chat.around_system
             spec = dataclasses.replace(
                 spec, chat=dataclasses.replace(spec.chat, around_system=around)
             )
@@ -76,7 +80,7 @@ class Session:
     @functools.cached_property
     def codec(self) -> Codec:
         codec = Codec(self.spec.chat)
-        checks.check_lengths(self.settings, self.game, self.spec, codec)
+        checks.check_lengths(self.settings, self.games, self.spec, codec)
         return codec
 
     @functools.cached_property
@@ -102,7 +106,7 @@ class Session:
 
     @functools.cached_property
     def policies(self) -> Policies:
-        return Policies(self.settings, self.game, self.spec, self.weights, self.workdir)
+        return Policies(self.settings, self.games, self.spec, self.weights, self.workdir)
 
     @property
     def eval_options(self) -> SamplingOptions:
@@ -123,8 +127,10 @@ class Session:
     def runner(self, stop: hosts.StopRequest | None = None) -> Iterator[RolloutRunner]:
         """Starts this host's game workers and sampler, and ends the workers afterwards."""
         settings = self.settings
-        setup = WorkerSetup(settings.game, settings.rollout, settings.prompts, self.spec.chat)
-        with contextlib.closing(GameWorkers(setup)) as workers, collecting_rarely():
+        mixture = {label: each.settings.game for label, each in self.games.items() if label}
+        chat = self.spec.chat
+        setup = WorkerSetup(settings.game, settings.rollout, settings.prompts, chat, mixture)
+        with contextlib.closing(GameWorkers(setup, settings.api)) as workers, collecting_rarely():
             yield RolloutRunner(workers, self.make_sampler(), stop or hosts.StopRequest())
 
 

@@ -1,7 +1,7 @@
 """Puts the weights of contestants on the devices, where new snapshots replace the old."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from mage_jax.config.sections.model import ModelSettings
 from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import place
 from mage_jax.errors import UserError
-from mage_jax.games.protocol import Game
+from mage_jax.games.loading import LoadedGame
 from mage_jax.models.decoder import Variables
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import ModelSpec
@@ -35,7 +35,7 @@ class Policies:
     """Loads the agent, its snapshots in `workdir`, and models from elsewhere."""
 
     settings: Settings
-    game: Game
+    games: Mapping[str, LoadedGame]
     spec: ModelSpec
     weights: ModelWeights
     workdir: Workdir | None
@@ -89,7 +89,7 @@ class Policies:
     def _read_hub(self, model: Pretrained) -> Any:
         settings = dataclasses.replace(self.settings, model=ModelSettings(source=model.source))
         files = ModelFiles(model.source)
-        return self._foreign(settings, make_spec(settings, self.game, files), files).untrained()
+        return self._foreign(settings, make_spec(settings, self.games, files), files).untrained()
 
     def _foreign(self, settings: Settings, spec: ModelSpec, files: ModelFiles) -> ModelWeights:
         """The weights of another model, provided that the agent's sampler can run them."""

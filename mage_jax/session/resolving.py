@@ -6,6 +6,7 @@ import logging
 from ml_collections import ConfigDict
 
 from mage_jax import paths
+from mage_jax.config import mixture
 from mage_jax.config.checking import freeze
 from mage_jax.config.prompt_file import with_file_read
 from mage_jax.config.sections.devices import MeshSettings
@@ -45,18 +46,13 @@ def for_playing(config: ConfigDict | None, workdir: Workdir | None) -> Settings:
 
 def _self_contained(settings: Settings) -> Settings:
     """Reads the file of prompts and makes every path absolute, so that a run opens anywhere."""
-    replace, game = dataclasses.replace, settings.game
-    files = {
-        name: str(paths.local(value).resolve())
-        for name, value in game.options.items()
-        if game.name in BUILT_IN and name in PATH_OPTIONS and value and isinstance(value, str)
-    }
+    replace = dataclasses.replace
     prompts, warm_start = with_file_read(settings.prompts), settings.warm_start
     if warm_start.source != SCRIPTED:
         warm_start = replace(warm_start, source=str(storage.resolve(warm_start.source)))
-    population, evaluation = settings.population, settings.eval
+    games = {label: _game_self_contained(each) for label, each in mixture.split(settings).items()}
     return replace(
-        settings,
+        mixture.join(games),
         model=sources.with_absolute_path(settings.model),
         prompts=replace(prompts, builder=paths.absolute_import_path(prompts.builder)),
         warm_start=warm_start,
@@ -64,6 +60,19 @@ def _self_contained(settings: Settings) -> Settings:
             settings.credit, function=paths.absolute_import_path(settings.credit.function)
         ),
         loss=replace(settings.loss, name=paths.absolute_import_path(settings.loss.name)),
+    )
+
+
+def _game_self_contained(settings: Settings) -> Settings:
+    replace, game = dataclasses.replace, settings.game
+    files = {
+        name: str(paths.local(value).resolve())
+        for name, value in game.options.items()
+        if game.name in BUILT_IN and name in PATH_OPTIONS and value and isinstance(value, str)
+    }
+    population, evaluation = settings.population, settings.eval
+    return replace(
+        settings,
         game=replace(
             game, name=paths.absolute_import_path(game.name), options=game.options | files
         ),

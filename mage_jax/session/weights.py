@@ -1,6 +1,7 @@
 """The starting model on this machine's devices, and the policies that are made from it."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from mage_jax.config.sections.learning import SCRIPTED
 from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import Placement
-from mage_jax.games.protocol import Game
+from mage_jax.games.loading import LoadedGame
 from mage_jax.learning.gradient import Constants
 from mage_jax.models import sharding, weights
 from mage_jax.models.decoder import Variables
@@ -26,23 +27,26 @@ _PROBED_EPISODES = 256
 _MOST_ACTION_TOKENS = 256
 
 
-def make_spec(settings: Settings, game: Game, files: ModelFiles) -> ModelSpec:
-    """The spec of `settings.model`. A model that starts at random gets a tokenizer for `game`."""
+def make_spec(settings: Settings, games: Mapping[str, LoadedGame], files: ModelFiles) -> ModelSpec:
+    """The spec of `settings.model`. A model that starts at random gets a tokenizer for `games`."""
     model, rollout = settings.model, settings.rollout
     if spec := source_of(settings, files).spec(thinks(settings)):
         return spec
-    probed = probe_game(game, rollout, settings.prompts, _PROBED_EPISODES)
-    lines = [line for turn in probed for line in turn.prompt.blocks()]
-    lines += {turn.prompt.system: None for turn in probed if turn.prompt.system}
-    actions = sorted({act for turn in probed if turn.kind == "play" for act in turn.view.actions})
-    words = [*rollout.note_words, *actions[:_MOST_ACTION_TOKENS]]
-    if rollout.guided or settings.warm_start.steps:
-        words += TAGS
-    if settings.warm_start.steps and settings.warm_start.source == SCRIPTED:
-        endings = (turn.view for turn in probed if turn.kind == "reflect")
-        sorts = settings.warm_start.notes
-        notes = {note for view in endings for note in scripted_notes(game, view, sorts)}
-        words += sorted(notes - {""})[:_MOST_ACTION_TOKENS]
+    lines: list[str] = []
+    words = list(rollout.note_words)
+    for each in games.values():
+        probed = probe_game(each.game, rollout, settings.prompts, _PROBED_EPISODES)
+        lines += (line for turn in probed for line in turn.prompt.blocks())
+        lines += {turn.prompt.system: None for turn in probed if turn.prompt.system}
+        moves = (turn.view.actions or [turn.action] for turn in probed if turn.kind == "play")
+        words += sorted({action for some in moves for action in some} - {""})[:_MOST_ACTION_TOKENS]
+        if rollout.guided or settings.warm_start.steps:
+            words += TAGS
+        if settings.warm_start.steps and settings.warm_start.source == SCRIPTED:
+            endings = (turn.view for turn in probed if turn.kind == "reflect")
+            sorts = settings.warm_start.notes
+            notes = {note for view in endings for note in scripted_notes(each.game, view, sorts)}
+            words += sorted(notes - {""})[:_MOST_ACTION_TOKENS]
     return random_spec(model, lines, words)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mage_jax.credit.advantages import Credit
 from mage_jax.learning.gradient import LearnerSpec
-from mage_jax.rollout.contestants import NOBODY
+from mage_jax.rollout.endpoints import ApiUsage
 from mage_jax.rollout.records import MetaEpisode
 from mage_jax.sampling.scheduler import Usage
 
@@ -41,13 +41,16 @@ class Stopwatch:
 
 
 def score_metrics(played: Sequence[MetaEpisode]) -> dict[str, float]:
+    """Scores are never averaged across games: those of `game.mixture` go under `game/LABEL/`."""
     series = collections.defaultdict(list)
     for meta in played:
+        game = meta.matchup.game and f"game/{meta.matchup.game}/"
+        opponents = dict.fromkeys(each.name for each in meta.matchup.opponents)
         for number, outcome in enumerate(meta.outcomes, start=1):
-            series[f"score/episode_{number}"].append(outcome.score)
-            series[f"success/episode_{number}"].append(outcome.success)
-            if meta.matchup.opponent != NOBODY:
-                series[f"opponent/{meta.matchup.opponent.name}"].append(outcome.score)
+            series[f"{game}score/episode_{number}"].append(outcome.score)
+            series[f"{game}success/episode_{number}"].append(outcome.success)
+            for name in opponents:
+                series[f"{game}opponent/{name}"].append(outcome.score)
     return {name: sum(values) / len(values) for name, values in sorted(series.items())}
 
 
@@ -64,6 +67,11 @@ def play_metrics(played: Sequence[MetaEpisode], credits: Sequence[Credit]) -> di
         "tokens/prompt": sum(len(turn.request.prompt) for turn in turns),
         "tokens/response": sum(len(turn.response.tokens) for turn in turns),
     }
+
+
+def api_metrics(usage: ApiUsage) -> dict[str, float]:
+    """What the step used of models behind an API, if anything."""
+    return {f"api/{name}": count for name, count in vars(usage).items() if usage.calls}
 
 
 def sampler_metrics(usages: Sequence[Usage]) -> dict[str, float]:

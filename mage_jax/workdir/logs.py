@@ -16,12 +16,17 @@ from mage_jax.workdir import storage
 
 
 def to_line(row: Mapping[str, Any]) -> str:
-    """JSON has no NaN, so a value that is not finite becomes null."""
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in row.items()
-    }
-    return json.dumps(finite) + "\n"
+    """The row as a line of valid JSON."""
+    return json.dumps(finite(row)) + "\n"
+
+
+def finite(value: Any) -> Any:
+    """`value` with None for every number in it that is not finite, since JSON has no NaN."""
+    if isinstance(value, Mapping):
+        return {name: finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def read_rows(path: epath.Path) -> list[dict[str, Any]]:
@@ -62,14 +67,15 @@ def transcript_line(
             "episode": turn.episode,
             "kind": turn.kind,
             "anchor": turn.anchor,
-            "prompt": codec.decode(turn.request.prompt),
-            "response": codec.decode(turn.response.tokens),
+            "prompt": prompt,
+            "response": response,
             "reward": turn.reward,
             "penalty": turn.penalty,
             "invalid": turn.invalid,
             "cut_off": turn.cut_off,
         }
         for turn in meta.turns
+        for prompt, response in [turn.texts(codec)]
     ]
     if credit:
         for turn, value, advantage in zip(turns, credit.returns, credit.advantages, strict=True):
@@ -79,7 +85,8 @@ def transcript_line(
         {
             "step": step,
             "group": matchup.group,
-            "opponent": matchup.opponent.name,
+            "game": matchup.game,
+            "opponent": matchup.opponents_name,
             "seat": matchup.seat,
             "scores": [outcome.score for outcome in meta.outcomes],
             "successes": [outcome.success for outcome in meta.outcomes],

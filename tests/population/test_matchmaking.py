@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from mage_jax.config.checking import freeze
-from mage_jax.population.matchmaking import training_matchups
+from mage_jax.population.matchmaking import game_matchups
 from mage_jax.population.pool import parse_pool
 
 WHOLE_POOL = parse_pool(["a", "b", "c"])
@@ -12,7 +12,7 @@ WHOLE_POOL = parse_pool(["a", "b", "c"])
 
 def groups(step=1, seats=2, seed=0, mixed=False, **rollout):
     settings = freeze({"seed": seed, "rollout": rollout, "population": {"mixed_groups": mixed}})
-    matchups = training_matchups(settings, WHOLE_POOL, seats, step)
+    matchups = game_matchups(settings, WHOLE_POOL, seats, step)
     return [list(members) for _, members in itertools.groupby(matchups, lambda each: each.group)]
 
 
@@ -20,7 +20,7 @@ def test_a_group_shares_all_but_its_sampling_seeds():
     step = groups(groups=5, group_size=3)
     assert [[matchup.group for matchup in group] for group in step] == [[n] * 3 for n in range(5)]
     for group in step:
-        assert len({(m.opponent, m.seat, m.starts, m.group_seed) for m in group}) == 1
+        assert len({(m.opponents, m.seat, m.starts, m.group_seed) for m in group}) == 1
         assert not any(matchup.held_out for matchup in group)
 
 
@@ -51,7 +51,7 @@ def test_seats_alternate_between_groups_and_a_task_has_one():
 def test_in_the_long_run_every_opponent_is_met_equally_in_each_seat(count):
     steps = 600
     met = collections.Counter(
-        (matchup.opponent.name, matchup.seat)
+        (matchup.opponents, matchup.seat)
         for step in range(steps)
         for (matchup,) in groups(step, groups=count, group_size=1, episodes=1)
     )
@@ -62,7 +62,7 @@ def test_in_the_long_run_every_opponent_is_met_equally_in_each_seat(count):
 
 def test_a_mixed_group_holds_the_whole_pool_on_the_same_deals():
     for group in groups(mixed=True, group_size=6):
-        assert collections.Counter(matchup.opponent for matchup in group) == dict.fromkeys(
+        assert collections.Counter(matchup.opponents[0] for matchup in group) == dict.fromkeys(
             WHOLE_POOL, 2
         )
         assert len({(matchup.seat, matchup.starts) for matchup in group}) == 1

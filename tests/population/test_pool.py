@@ -4,7 +4,7 @@ import math
 import pytest
 
 from mage_jax import UserError
-from mage_jax.population.pool import draw_opponents, parse_pool
+from mage_jax.population.pool import draw, parse_pool
 from mage_jax.rollout.contestants import NOBODY
 
 
@@ -40,7 +40,7 @@ def test_an_opponent_is_listed_once():
 def test_each_draw_is_as_even_as_can_be_and_the_long_run_mix_equals_the_weights(entries, count):
     pool, steps, totals = parse_pool(entries), 2000, collections.Counter()
     for seed in range(steps):
-        drawn = collections.Counter(draw_opponents(pool, count, seed))
+        drawn = collections.Counter(draw(pool, count, seed))
         assert drawn.total() == count
         assert all(abs(drawn[opponent] - count * share) < 1 for opponent, share in pool.items())
         totals += drawn

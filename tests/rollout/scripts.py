@@ -8,7 +8,7 @@ from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.games.loading import load_game
 from mage_jax.models.tiny import tiny_chat
-from mage_jax.rollout.contestants import Script
+from mage_jax.rollout.contestants import NOBODY, Script
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
 from mage_jax.rollout.records import Matchup
 from mage_jax.tokens.chat import Codec
@@ -25,7 +25,8 @@ JACK_QUEEN, JACK_KING, QUEEN_JACK, QUEEN_KING, KING_JACK, KING_QUEEN = range(6)
 def matchup(opponent="always_bet", starts=(KING_JACK,) * 3, seat=0, **changes):
     opponent = Script(opponent) if isinstance(opponent, str) else opponent
     fields = {"group": 0, "group_seed": 1, "member_seed": 2} | changes
-    return Matchup(opponent=opponent, seat=seat, starts=tuple(starts), **fields)
+    opponents = () if opponent == NOBODY else (opponent,)
+    return Matchup(opponents=opponents, seat=seat, starts=tuple(starts), **fields)
 
 
 def say(text, stop=True):

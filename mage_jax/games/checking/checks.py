@@ -4,9 +4,24 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 
 from mage_jax.errors import UserError
-from mage_jax.games.checking.harness import Fault, Harness, Record, follow, is_outcome, play_out
-from mage_jax.games.loading import load_opponent
-from mage_jax.games.protocol import Episode, Game, IllegalAction, Opponent
+from mage_jax.games import rewards
+from mage_jax.games.checking.harness import Harness, Record, follow, play_out
+from mage_jax.games.checking.values import (
+    Fault,
+    check_attributes,
+    check_forfeit,
+    check_optional_attributes,
+)
+from mage_jax.games.loading import RandomOpponent, load_opponent
+from mage_jax.games.protocol import (
+    AdaptiveOpponent,
+    Episode,
+    Game,
+    IllegalAction,
+    Opponent,
+    has_tasks,
+    ready,
+)
 
 # Each check plays this many episodes, or fewer once they add up to this many moves.
 _EPISODES = 64
@@ -23,7 +38,8 @@ def check_game(game: Game, opponents: Iterable[str | Opponent] = ()) -> None:
     """
     if not isinstance(game, Game):
         raise UserError(f"check_game needs an instance of a mage_jax.Game, but got {game!r}.")
-    _check_attributes(game)
+    check_attributes(game)
+    check_optional_attributes(game)
     explorer = _Explorer()
     for harness in _harnesses(game):
         with harness.reporting():
@@ -32,8 +48,10 @@ def check_game(game: Game, opponents: Iterable[str | Opponent] = ()) -> None:
             _check_replay(harness, record)
             _check_side_by_side(harness, record)
             _check_refusals(harness, record)
+            if has_tasks(game):
+                _check_task(harness, record)
     for opponent in [opponents] if isinstance(opponents, str | Opponent) else opponents:
-        if game.seats != 2:
+        if game.seats == 1:
             raise UserError(f"{type(game).__name__} has one seat, so it can have no opponents.")
         if isinstance(opponent, str):
             _check_opponent(game, load_opponent(game, opponent), opponent)
@@ -51,6 +69,8 @@ class _Explorer:
         self._tried: set[str] = set()
 
     def __call__(self, episode: Episode, actions: Sequence[str]) -> str:
+        if not actions:
+            return episode.random_action(self._rng)
         action = self._rng.choice([new for new in actions if new not in self._tried] or actions)
         self._tried.add(action)
         return action
@@ -66,27 +86,6 @@ def _harnesses(game: Game) -> Iterator[Harness]:
         harness = Harness(game, seed, held_out=number % 4 in (1, 2))
         yield harness
         moves += len(harness.played)
-
-
-def _check_attributes(game: Game) -> None:
-    rules, max_turns = getattr(game, "rules", None), getattr(game, "max_turns", None)
-    requirements = {
-        "rules": (isinstance(rules, str) and rules.strip(), "the text that opens every prompt"),
-        "max_turns": (_is_count(max_turns), "the turns that a seat gets, a whole number from 1"),
-        "seats": (_is_count(game.seats) and game.seats <= 2, "1 or 2"),
-        "forfeit": (is_outcome(game.forfeit), "the game's worst Outcome"),
-    }
-    for name in ("deals", "held_out_tasks"):
-        count = getattr(game, name)
-        requirements[name] = (count is None or _is_count(count), "None or a whole number from 1")
-    for name, (met, meaning) in requirements.items():
-        if not met:
-            found = repr(getattr(game, name)) if hasattr(game, name) else "missing"
-            raise UserError(f"{type(game).__name__}.{name} is {found}. Set it to {meaning}.")
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, int) and value >= 1
 
 
 _SHARED = "Episodes share state"
@@ -107,18 +106,19 @@ def _check_ending(game: Game, record: Record) -> None:
         raise Fault("The episode ended with no events, so later episodes could remember nothing.")
     if game.seats == 1:  # A task may be too hard to end by chance; `max_turns` cuts it off.
         return
-    if last.to_move is not None:
+    if last.to_move is None:
+        check_forfeit(game, last.outcomes)
+        _check_structure(game, [outcome.score for outcome in last.outcomes])
+    elif not record.refused:
         raise Fault(
             f"The game never ends, or max_turns is too low: seat {last.to_move} made "
             f"{game.max_turns} legal moves and would forfeit. At the end, to_move() is None."
         )
-    for outcome in last.outcomes:
-        worse = outcome.reward < game.forfeit.reward or outcome.score < game.forfeit.score
-        if worse or game.forfeit.success:
-            raise Fault(
-                f"Stalling would pay: forfeit is {game.forfeit}, but a seat ended with {outcome}. "
-                "Set forfeit to the game's worst Outcome."
-            )
+
+
+def _check_structure(game: Game, scores: Sequence[float]) -> None:
+    if game.reward_structure and not rewards.fits(game.reward_structure, scores):
+        raise Fault(f"reward_structure is '{game.reward_structure}', but the scores were {scores}.")
 
 
 def _check_replay(harness: Harness, record: Record) -> None:
@@ -137,6 +137,15 @@ def _check_side_by_side(harness: Harness, record: Record) -> None:
     with harness.episode() as first, harness.episode() as second, harness.episode(offset=1):
         fault = f"{_SHARED}; one went differently with others in progress"
         list(follow(harness, record, [first, second], fault, _UNSHARE))
+
+
+def _check_task(harness: Harness, record: Record) -> None:
+    again = harness.draw_task()
+    harness.draw_task(offset=1)
+    with harness.episode(task=again) as episode:
+        fault = "The same task went differently when drawn again, or after another was drawn"
+        advice = "Have with_task() draw from random.Random(seed), and return a new game."
+        list(follow(harness, record, [episode], fault, advice))
 
 
 def _check_refusals(harness: Harness, record: Record) -> None:
@@ -165,38 +174,47 @@ def _check_refusals(harness: Harness, record: Record) -> None:
 def _check_opponent(game: Game, opponent: Opponent, name: str) -> None:
     for harness in _harnesses(game):
         with harness.reporting():
-            for seat in (0, 1):
+            for seat in range(game.seats):
                 first, again = (_play_against(harness, opponent, name, seat) for _ in range(2))
                 if first != again:
                     raise Fault(
                         f"The opponent '{name}' played differently given the same episode and "
-                        "rng. It must keep no state, and use no randomness but rng."
+                        "rng. It must use no randomness but rng, and keep no state unless it is a "
+                        "mage_jax.AdaptiveOpponent."
                     )
 
 
-def _play_against(harness: Harness, opponent: Opponent, name: str, seat: int) -> list[str]:
-    """The actions of an episode in which `opponent` has `seat` and the other plays at random."""
+def _play_against(harness: Harness, script: Opponent, name: str, seat: int) -> list[str]:
+    """The actions of a meta-episode in which `script` has `seat`, and the others play at random.
+
+    It has three episodes if the script has a memory, and otherwise one.
+    """
     ours, theirs = random.Random(harness.seed), random.Random(harness.seed + 1)
+    opponent, changed = ready(script), f"The opponent '{name}' changed the episode"
 
     def choose(episode: Episode, actions: Sequence[str]) -> str:
         if episode.to_move() != seat:
-            return ours.choice(actions)
+            return episode.random_action(ours)
         before, rng_before = harness.observe(episode), theirs.getstate()
         action = opponent.act(episode, theirs)
-        harness.expect(episode, before, f"The opponent '{name}' changed the episode", "Only look.")
+        harness.expect(episode, before, changed, "Only look.")
         if opponent.deterministic and theirs.getstate() != rng_before:
             raise Fault(f"The opponent '{name}' uses rng, so set its deterministic to False.")
         if not isinstance(action, str):
             raise Fault(f"The opponent '{name}' returned {action!r}, not one of {actions}.")
-        chosen.append((action, actions))
         return action
 
-    chosen: list[tuple[str, Sequence[str]]] = []
-    with harness.episode() as episode:
-        try:
-            return play_out(harness, episode, choose).actions
-        except IllegalAction:
-            action, actions = chosen[-1]
-            raise Fault(
-                f"The opponent '{name}' played the illegal action {action!r}, not one of {actions}."
-            ) from None
+    def refused(mover: int, action: str, actions: Sequence[str]) -> None:
+        if mover == seat and (actions or not isinstance(opponent, RandomOpponent)):
+            listed = f", not one of {actions}" if actions else ""
+            raise Fault(f"The opponent '{name}' played the illegal action {action!r}{listed}.")
+
+    played = []
+    for offset in range(3 if isinstance(opponent, AdaptiveOpponent) else 1):
+        with harness.episode(offset) as episode:
+            record = play_out(harness, episode, choose, refused)
+            played += record.actions
+            if isinstance(opponent, AdaptiveOpponent):
+                opponent.remember(episode, seat)
+                harness.expect(episode, record.moments[-1], changed, "Only look.")
+    return played

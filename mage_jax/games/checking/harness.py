@@ -2,16 +2,14 @@
 
 import contextlib
 import dataclasses
-import math
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from mage_jax import seeds
 from mage_jax.errors import UserError, origin
+from mage_jax.games.checking.values import Fault, check_mover, check_outcome, check_view
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View, plain
-
-
-class Fault(Exception):
-    """A broken promise. `Harness.reporting` adds how to reproduce it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +38,7 @@ class Record:
 
     actions: list[str]
     moments: list[Moment]
+    refused: int = 0  # Guesses at an open action that used up a turn.
 
 
 @dataclasses.dataclass
@@ -50,6 +49,17 @@ class Harness:
     seed: int
     held_out: bool
     played: list[str] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def task(self) -> Game:
+        """What starts the episodes, as it does all those of a meta-episode."""
+        return self.draw_task()
+
+    def draw_task(self, offset: int = 0) -> Game:
+        task = self.game.with_task(seeds.derive("task", self.seed, offset), self.held_out)
+        if not isinstance(task, Game):
+            raise Fault(f"with_task() must return a mage_jax.Game, but returned {task!r}.")
+        return task
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
@@ -63,10 +73,10 @@ class Harness:
             raise UserError(self._describe(origin(error))) from error
 
     @contextlib.contextmanager
-    def episode(self, offset: int = 0) -> Iterator[Episode]:
+    def episode(self, offset: int = 0, task: Game | None = None) -> Iterator[Episode]:
         """A new episode of this harness's seed, or of one that is `offset` away."""
         seed = self.seed - offset if self.seed >= offset else self.seed + offset
-        episode = self.game.start(seed, self.held_out)
+        episode = (task or self.task).start(seed, self.held_out)
         if not isinstance(episode, Episode):
             raise Fault(f"start() must return a mage_jax.Episode, but returned {episode!r}.")
         self.played = []
@@ -95,11 +105,18 @@ class Harness:
 
 
 def play_out(
-    harness: Harness, episode: Episode, choose: Callable[[Episode, Sequence[str]], str]
+    harness: Harness,
+    episode: Episode,
+    choose: Callable[[Episode, Sequence[str]], str],
+    on_refusal: Callable[[int, str, Sequence[str]], None] = lambda seat, action, actions: None,
 ) -> Record:
-    """Plays until the episode is over or the seat to move has no turns left."""
+    """Plays until the episode is over or the seat to move has no turns left.
+
+    Args:
+      on_refusal: Is told of an action that is refused and was not listed, which uses up a turn.
+    """
     record = Record([], [harness.observe(episode)])
-    turns_left = [harness.game.max_turns] * harness.game.seats
+    turns_left, refused = [harness.game.max_turns] * harness.game.seats, 0
     while (seat := (before := record.moments[-1]).to_move) is not None and turns_left[seat]:
         turns_left[seat] -= 1
         harness.expect(episode, before, "Looking at an episode changed it", "Only play() may.")
@@ -108,7 +125,9 @@ def play_out(
             episode.play(action)
         except IllegalAction:
             if action not in before.views[seat].actions:
-                raise
+                on_refusal(seat, action, before.views[seat].actions)
+                refused += 1
+                continue
             raise Fault(f"View.actions lists {action!r}, but play() calls it illegal.") from None
         harness.played.append(action)
         record.actions.append(action)
@@ -119,7 +138,7 @@ def play_out(
                     f"Events were rewritten, from {old.events} to {new.events}. Only append to "
                     "them, and put what changes in View.situation."
                 )
-    return record
+    return dataclasses.replace(record, refused=refused)
 
 
 def follow(
@@ -140,32 +159,11 @@ def follow(
             harness.played.append(action)
 
 
-def is_outcome(value: object) -> bool:
-    try:
-        return isinstance(value, Outcome) and math.isfinite(value.reward + value.score)
-    except TypeError:
-        return False
-
-
 def _check_moment(moment: Moment) -> None:
-    mover = moment.to_move
-    if mover is not None and mover not in range(len(moment.views)):
-        raise Fault(f"to_move() returned {mover!r}, but seats is {len(moment.views)}.")
+    check_mover(moment.to_move, len(moment.views))
     for view, outcome in zip(moment.views, moment.outcomes, strict=True):
-        if not isinstance(view, View):
-            raise Fault(f"view() must return a mage_jax.View, but returned {view!r}.")
-        for name, texts in (("events", view.events), ("actions", view.actions)):
-            if not isinstance(texts, tuple) or not all(isinstance(text, str) for text in texts):
-                raise Fault(f"View.{name} must be a tuple of strings, but is {texts!r}.")
-        for name, text in (("situation", view.situation), ("anchor", view.anchor)):
-            if not isinstance(text, str):
-                raise Fault(f"View.{name} must be a string, but is {text!r}.")
-        if not is_outcome(outcome):
-            raise Fault(f"outcome() must return an Outcome of finite numbers, not {outcome!r}.")
-    if mover is None:
-        return
-    actions = moment.views[mover].actions
-    if not actions:
-        raise Fault(f"Seat {mover} is to move but has no actions. At the end, to_move() is None.")
+        check_view(view)
+        check_outcome(outcome)
+    actions = () if moment.to_move is None else moment.views[moment.to_move].actions
     if len(set(map(plain, actions)) - {""}) < len(actions):
         raise Fault(f"Actions must not be blank, and differ beyond case and spaces: {actions}.")

@@ -1,4 +1,4 @@
-"""Any turn-based two-player OpenSpiel game, by name and in OpenSpiel's own notation."""
+"""Any OpenSpiel game, by name and in OpenSpiel's own notation."""
 
 import collections
 import dataclasses
@@ -8,11 +8,13 @@ import pyspiel
 
 from mage_jax.errors import UserError, unknown
 from mage_jax.games.openspiel.base import SpielEpisode, SpielGame
+from mage_jax.games.openspiel.naming import load_spiel
 from mage_jax.games.openspiel.opponents import TreeSearch
 from mage_jax.games.protocol import IllegalAction, Opponent, View, plain
 
 _Type = pyspiel.GameType
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_COUNT_OF_TRIES = re.compile(r"\n\d+$", re.MULTILINE)
 
 
 class AnySpielGame(SpielGame):
@@ -25,14 +27,24 @@ class AnySpielGame(SpielGame):
     """
 
     def __init__(self, name: str, rules: str = "", max_turns: int | None = None) -> None:
-        spiel = _load(name)
+        spiel = load_spiel(str(name))
+        native = spiel.get_type()
+        self.simultaneous = native.dynamics == _Type.Dynamics.SIMULTANEOUS
+        self.moves_are_public = native.information == _Type.Information.PERFECT_INFORMATION or (
+            self.simultaneous and native.information == _Type.Information.ONE_SHOT
+        )
+        if self.simultaneous:  # The seats are asked in turn, and none sees the others' answers.
+            spiel = pyspiel.convert_to_turn_based(spiel)
+        # OpenSpiel's text for dark hex counts the other seat's tries, even when told not to.
+        hidden = spiel.get_parameters().get("obstype") == "reveal-nothing"
+        self._counts_tries = hidden and native.short_name == "dark_hex"
         extreme = max(abs(spiel.min_utility()), abs(spiel.max_utility()))
         super().__init__(spiel, reward_scale=10 / (extreme or 1))
         kind = spiel.get_type()
         if max_turns is not None and (type(max_turns) is not int or max_turns < 1):
             raise UserError(f"The option max_turns must be a whole number from 1: {max_turns!r}.")
         self.max_turns = max_turns or spiel.max_game_length()
-        self.rules = str(rules) or f"The game is {kind.long_name}. Play one of the legal moves."
+        self.rules = str(rules) or f"The game is {native.long_name}. Play one of the legal moves."
         self.perfect_information = kind.information == _Type.Information.PERFECT_INFORMATION
         self._draws_inside = kind.chance_mode == _Type.ChanceMode.SAMPLED_STOCHASTIC
         # With perfect information the position says it all. Without, the past matters too.
@@ -63,6 +75,8 @@ class AnySpielGame(SpielGame):
         """Has only the closing events: the episode adds the moves."""
         show = state.observation_string if self._shows_position else state.information_state_string
         seen = _TERMINAL_COLOUR.sub("", show(seat)).strip("\n")
+        if self._counts_tries:
+            seen = _COUNT_OF_TRIES.sub("", seen)
         if not state.is_terminal():
             actions = self.actions(state, seat)
             situation = f"{seen}\nLegal moves: {' | '.join(actions)}" if actions else seen
@@ -92,19 +106,31 @@ class _NarratedEpisode(SpielEpisode):
 
     def __init__(self, game: AnySpielGame, state: pyspiel.State, seed: int) -> None:
         super().__init__(game, state, seed)
-        self._events = (["You are player 0."], ["You are player 1."])
+        self._events = [[f"You are player {seat}."] for seat in range(game.seats)]
+        self._untold: list[tuple[int, str]] = []
 
     def play(self, action: str) -> None:
         seat = self.to_move()
         super().play(action)
         assert seat is not None
         self._events[seat].append(f"You play {action}.")
-        if self.game.perfect_information:
-            self._events[1 - seat].append(f"They play {action}.")
+        if self.game.moves_are_public:
+            self._untold.append((seat, action))
+        following = self.to_move()  # Within a round of simultaneous moves, the seats go upwards.
+        if not self.game.simultaneous or following is None or following <= seat:
+            self._tell()
 
     def view(self, seat: int) -> View:
         view = super().view(seat)
         return dataclasses.replace(view, events=(*self._events[seat], *view.events))
+
+    def _tell(self) -> None:
+        for mover, action in self._untold:
+            who = "They play" if self.game.seats == 2 else f"Player {mover} plays"
+            for seat, events in enumerate(self._events):
+                if seat != mover:
+                    events.append(f"{who} {action}.")
+        self._untold = []
 
 
 def _spellings(state: pyspiel.State) -> dict[int, str]:
@@ -116,55 +142,3 @@ def _spellings(state: pyspiel.State) -> dict[int, str]:
         uses[key := plain(text)] += 1
         spellings[action] = text if uses[key] == 1 else f"{text} ({uses[key]})".lstrip()
     return spellings
-
-
-def _load(name: str) -> pyspiel.Game:
-    """The game called `name`, if it is one that can be played here."""
-    name = str(name)
-    registered = {kind.short_name: kind for kind in pyspiel.registered_games()}
-    short_name = name.partition("(")[0]
-    if short_name not in registered:
-        playable = [key for key, kind in registered.items() if _takes_turns(kind)]
-        raise unknown("OpenSpiel game", short_name, playable)
-    listed = registered[short_name]
-    try:
-        parameters = pyspiel.game_parameters_from_string(name)
-        del parameters["name"]
-        for parameter in parameters.keys() - listed.parameter_specification.keys():
-            if not listed.parameter_specification:
-                raise UserError(f"The OpenSpiel game '{short_name}' has no parameters.")
-            raise unknown(f"{short_name} parameter", parameter, listed.parameter_specification)
-        if "players" in listed.parameter_specification and _seats_two(listed):
-            parameters.setdefault("players", 2)
-        spiel = pyspiel.load_game(short_name, parameters)
-    except (RuntimeError, ValueError, IndexError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"OpenSpiel cannot load '{name}': {reason}") from error
-    _check_playable(name, spiel)
-    return spiel
-
-
-def _check_playable(name: str, spiel: pyspiel.Game) -> None:
-    kind = spiel.get_type()
-    if spiel.num_players() != 2:
-        raise UserError(f"'{name}' is a {spiel.num_players()}-player game. Choose one for two.")
-    if kind.dynamics != _Type.Dynamics.SEQUENTIAL:
-        inner = name if "(" in name else f"{name}()"
-        raise UserError(
-            f"In '{name}' the players move at the same time. To have them move in turn, unseen, "
-            f"use 'turn_based_simultaneous_game(game={inner})'."
-        )
-    if not (kind.provides_observation_string or kind.provides_information_state_string):
-        raise UserError(f"OpenSpiel has no text for what a player sees in '{name}'.")
-    draws_inside = kind.chance_mode == _Type.ChanceMode.SAMPLED_STOCHASTIC
-    if draws_inside and "rng_seed" not in spiel.get_parameters():
-        raise UserError(f"'{name}' makes chance draws that no seed controls. Choose another game.")
-
-
-def _seats_two(kind: pyspiel.GameType) -> bool:
-    return kind.min_num_players <= 2 <= kind.max_num_players
-
-
-def _takes_turns(kind: pyspiel.GameType) -> bool:
-    """Whether a registered game is for two players who move in turn."""
-    return _seats_two(kind) and kind.dynamics == _Type.Dynamics.SEQUENTIAL

@@ -1,29 +1,33 @@
-"""Two-player games whose rules OpenSpiel keeps. A subclass adds only the words."""
+"""Games whose rules OpenSpiel keeps. A subclass adds only the words."""
 
 import abc
 import random
 
 import pyspiel
 
-from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
+from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, RewardStructure, View
 
 _CHANCE = int(pyspiel.PlayerId.CHANCE)
+_STRUCTURES: dict[object, RewardStructure] = {
+    pyspiel.GameType.Utility.ZERO_SUM: "zero_sum",
+    pyspiel.GameType.Utility.IDENTICAL: "cooperative",
+}
 
 
 class SpielGame(Game):
-    """A turn-based two-player OpenSpiel game.
+    """A turn-based OpenSpiel game.
 
     Attributes:
       spiel: The OpenSpiel game.
       reward_scale: Reward is this multiple of the score, which is OpenSpiel's return.
     """
 
-    seats = 2
-
     def __init__(self, spiel: pyspiel.Game, reward_scale: float) -> None:
         self.spiel = spiel
         self.reward_scale = reward_scale
-        self.forfeit = self.outcome(spiel.min_utility())
+        self.seats = spiel.num_players()
+        self.reward_structure = _STRUCTURES.get(spiel.get_type().utility, "general_sum")
+        self.forfeit = Outcome(reward_scale * spiel.min_utility(), spiel.min_utility())
 
     @abc.abstractmethod
     def spell(self, state: pyspiel.State, action: int) -> str:
@@ -44,8 +48,18 @@ class SpielGame(Game):
         """The texts of the legal actions: none unless `seat` is to move."""
         return tuple([self.spell(state, action) for action in state.legal_actions(seat)])
 
-    def outcome(self, score: float) -> Outcome:
-        return Outcome(self.reward_scale * score, score, score > 0)
+    def outcome(self, state: pyspiel.State, seat: int) -> Outcome:
+        """Success is a gain in a zero-sum game, the best return there is for a team or a single
+        seat, and otherwise a better return than every other seat's."""
+        returns = state.returns()
+        score = returns.pop(seat)
+        if self.reward_structure == "zero_sum":
+            success = score > 0
+        elif self.reward_structure == "cooperative" or not returns:
+            success = state.is_terminal() and score >= self.spiel.max_utility()
+        else:
+            success = state.is_terminal() and score > max(returns)
+        return Outcome(self.reward_scale * score, score, success)
 
     def start(self, seed: int, held_out: bool) -> "SpielEpisode":
         return SpielEpisode(self, self.spiel.new_initial_state(), seed)
@@ -76,7 +90,7 @@ class SpielEpisode(Episode):
         self._advance()
 
     def outcome(self, seat: int) -> Outcome:
-        return self.game.outcome(self.state.player_return(seat))
+        return self.game.outcome(self.state, seat)
 
     def _advance(self) -> None:
         while (player := self.state.current_player()) == _CHANCE:

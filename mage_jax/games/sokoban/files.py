@@ -22,6 +22,10 @@ _BETWEEN_WALLS = re.compile(r"#+[^#]+#")
 _TITLE = re.compile(r"[A-Za-z][a-z]|[A-Z]{4}|^[#\d ]+$")
 _COMMENT_BLOCK = re.compile(r"(?ims)^[ \t]*comment:[ \t]*$.*?^[ \t]*comment[-_]end:")
 
+_RUN_LENGTH_ROWS = re.compile(r"(?=.*#)(?=.*[|\d])[\d#@+$*. |()]*[#|)]")
+_RUN = re.compile(r"(\d+)([#@+$*. ])")
+_GROUP = re.compile(r"(\d*)\(([^()]*)\)")
+
 _Cell = tuple[int, int]
 
 
@@ -33,8 +37,8 @@ def read_levels(path: Path) -> list[Level]:
         files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _SUFFIXES)
     levels: list[Level] = []
     for file in files:
-        for line, rows in _drawings(_decode(tasks.read_bytes(file, _MAX_MEGABYTES))):
-            levels.append(_level(rows, file, line))
+        for lines, rows in _drawings(_decode(tasks.read_bytes(file, _MAX_MEGABYTES))):
+            levels.append(_level(rows, file, lines))
             if len(levels) > _MAX_LEVELS:
                 raise UserError(f"{path} holds over {_MAX_LEVELS:,} levels. Use a part of it.")
     if not levels:
@@ -57,16 +61,30 @@ def _decode(data: bytes) -> str:
     return re.sub(r"\r\n?", "\n", text.replace("\ufeff", ""))
 
 
-def _drawings(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Each run of rows with its first line's number. Titles, notes and comments fall away."""
+def _drawings(text: str) -> Iterator[tuple[list[int], list[str]]]:
+    """Each run of rows, with the line that each is on. Titles, notes and comments fall away."""
     text = _COMMENT_BLOCK.sub(lambda block: "\n" * block[0].count("\n"), text)
     lines = [line.partition(";")[0].translate(_AS_SPACE).rstrip() for line in text.split("\n")]
-    number = 1
-    for are_rows, run in itertools.groupby(lines, key=_is_row):
-        rows = list(run)
+    numbered = [(number, row) for number, line in enumerate(lines, 1) for row in _expanded(line)]
+    for are_rows, run in itertools.groupby(numbered, key=lambda each: _is_row(each[1])):
+        numbers, rows = zip(*run, strict=True)
         if are_rows and "".join(rows).strip("# \t"):  # Walls alone are a ruler or a frame.
-            yield number, textwrap.dedent("\n".join(rows)).split("\n")
-        number += len(rows)
+            yield list(numbers), textwrap.dedent("\n".join(rows)).split("\n")
+
+
+def _expanded(line: str) -> list[str]:
+    """The rows of a line. In run-length notation, "3#" is "###" and "|" ends a row."""
+    if not _RUN_LENGTH_ROWS.fullmatch(line):
+        return [line]
+
+    def repeated(run: re.Match) -> str:
+        """Whatever is cut off here would be over the limit anyway."""
+        return (run[2] * min(int(run[1][:4] or 1), _MAX_SIDE + 1))[: 2 * _MAX_SIDE**2]
+
+    line = _RUN.sub(repeated, line)
+    while _GROUP.search(line) and len(line) <= 2 * _MAX_SIDE**2:
+        line = _GROUP.sub(repeated, line)
+    return [row.rstrip() for row in line.removesuffix("|").split("|")]
 
 
 def _is_row(line: str) -> bool:
@@ -77,9 +95,9 @@ def _is_row(line: str) -> bool:
     return bool(_BETWEEN_WALLS.match(line)) and ("$" in line or not _TITLE.search(line))
 
 
-def _level(rows: list[str], file: Path, first_line: int) -> Level:
+def _level(rows: list[str], file: Path, lines: list[int]) -> Level:
     def fault(problem: str, row: int = 0) -> UserError:
-        return UserError(f"{file}, line {first_line + row}: {problem}.")
+        return UserError(f"{file}, line {lines[row]}: {problem}.")
 
     if max(len(rows), *map(len, rows)) > _MAX_SIDE:
         raise fault(f"the level is over the limit of {_MAX_SIDE} by {_MAX_SIDE} cells")

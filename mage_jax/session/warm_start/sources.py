@@ -38,7 +38,7 @@ def open_source(session: Session) -> Source:
 
 
 def _scripted(session: Session, runner: RolloutRunner, step: int) -> list[Example]:
-    matchups = demonstration_matchups(session.settings, session.game.seats, step)
+    matchups = demonstration_matchups(session.games, step)
     played = runner.play(matchups, {}, SamplingOptions(1.0))
     turns = (turn for meta in played for turn in meta.turns if not turn.invalid)
     return list(filter(None, (make_example(t.request.prompt, t.response, 0.0) for t in turns)))
