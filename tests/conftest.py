@@ -12,7 +12,17 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # The models are so small that optimising their code takes far longer than running it.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
+import hypothesis
 import jax
 
 # Not through the environment: a command that a test starts gets one device, like a user's.
 jax.config.update("jax_num_cpu_devices", 8)
+
+# Property-based tests try the same inputs on every run, and never fail for being slow.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")

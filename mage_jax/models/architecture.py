@@ -18,7 +18,7 @@ from mage_jax.models.families.rope import (
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _UNSUPPORTED_KEYS = (
     *("attention_bias", "mlp_bias", "quantization_config", "use_bidirectional_attention"),
-    *("attn_logit_softcapping", "final_logit_softcapping"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "transformers_weights"),
 )
 
 

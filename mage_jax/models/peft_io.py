@@ -93,6 +93,8 @@ def _read_rank_and_alpha(path: Path) -> tuple[int, float]:
 def load_adapter(folder: Path, decoder: Decoder) -> Adapter:
     """Reads the adapter in `folder`. A matrix that it leaves alone gets factors of zero."""
     path = folder / hub.ADAPTER_WEIGHTS
+    if any(folder.glob("model*.safetensors")):  # transformers and PEFT pick different bases then.
+        raise UserError(f"{folder} holds both a model and an adapter. Give each its own folder.")
     rank, alpha = _read_rank_and_alpha(folder / hub.ADAPTER_CONFIG)
     layout = weights.layout(decoder.clone(lora_rank=rank), "adapter")["layers"]
     factors = {

@@ -58,7 +58,7 @@ def to_tensors(params: Any) -> Iterator[tuple[str, np.ndarray]]:
 def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
     index = folder / "model.safetensors.index.json"
     files = {"model.safetensors"}
-    if index.exists():
+    if index.exists() and not (folder / "model.safetensors").exists():  # As in transformers.
         files = set(read_json(index).get("weight_map", {}).values())
     tensors: dict[str, Any] = {}
     for file in sorted(files):

@@ -46,13 +46,12 @@ def _within_vocabulary(chat: ChatFormat, vocabulary: int) -> ChatFormat:
     The tokenizer of Gemma 3 has a token for images even in the sizes that see none.
     """
     tokenizer = json.loads(chat.tokenizer)
-    template = "".join([chat.opening, chat.closing, *chat.around_system, *chat.around_reply])
     kept = [
         token
         for token in tokenizer["added_tokens"]
         if token["id"] < vocabulary
         or token["id"] in chat.stop_tokens
-        or token["content"] in template
+        or token["content"] in chat.template_text
     ]
     if kept == tokenizer["added_tokens"]:
         return chat

@@ -1,9 +1,9 @@
 """Builds prompts from stable to changing (rules, memory, this episode), so they extend each other.
 
-A prompt is a list of blocks that each end a line. Blocks are encoded one by one, so a shared
-stretch of text is always a shared stretch of tokens.
+A prompt is a list of blocks that each end a line.
 """
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -125,22 +125,17 @@ def encode_prompt(prompt: Prompt, codec: Codec, limit: int) -> tuple[Tokens, int
     first, which often states the task, and the latest.
     """
 
-    def encode(blocks: Sequence[str]) -> list[int]:
-        tokens: list[int] = []
-        for block in blocks:
-            tokens += codec.encode(block + "\n")
-        return tokens
+    def without(count: int) -> Tokens:
+        return codec.encode_lines(prompt.system, prompt.without_oldest(count).blocks())
 
-    opening, body = codec.opening(prompt.system), encode(prompt.blocks())
-    length, dropped = len(opening) + len(body) + len(codec.closing), 0
-    for entry in itertools.chain(prompt.memory, ((event,) for event in prompt.events[1:-1])):
-        if length <= limit:
-            break
-        length, dropped = length - len(encode(entry)), dropped + 1
-    if length <= limit:
-        body = encode(prompt.without_oldest(dropped).blocks()) if dropped else body
-        return (*opening, *body, *codec.closing), dropped
+    tokens, dropped = codec.encode_lines(prompt.system, prompt.blocks()), 0
+    if len(tokens) > limit:
+        counts = range(len(prompt.memory) + len(prompt.events[1:-1]))
+        dropped = bisect.bisect_left(counts, True, key=lambda count: len(without(count)) <= limit)
+        tokens = without(dropped)
+    if len(tokens) <= limit:
+        return tokens, dropped
     raise UserError(
-        f"The rules and one observation take {length} tokens, but rollout.prompt_tokens is"
+        f"The rules and one observation take {len(tokens)} tokens, but rollout.prompt_tokens is"
         f" {limit}. Raise it."
     )

@@ -68,7 +68,8 @@ class Listed(ReplyFormat):
                     " can write. Set it to nothing."
                 )
             return (Free(self.rollout.response_tokens),)
-        options = self._options(actions, self.codec.stop_tokens[:1])
+        spaced = [self.codec.reply_space + action for action in actions]
+        options = self._options(spaced, self.codec.stop_tokens[:1])
         self._check_room("An action", max(map(len, options)))
         return (Choice(options),)
 
@@ -78,7 +79,7 @@ class Listed(ReplyFormat):
         return next(action for action in actions if self.spell_action(action) == response.tokens)
 
     def spell_action(self, action: str) -> Tokens:
-        return (*self.codec.encode(action), self.codec.stop_tokens[0])
+        return (*self.codec.encode(self.codec.reply_space + action), self.codec.stop_tokens[0])
 
     def ask_note(self) -> Segments:
         return (Free(self.rollout.note_tokens),)

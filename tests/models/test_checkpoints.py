@@ -183,8 +183,10 @@ def test_an_unreadable_weights_file_is_refused(saved, contents):
 
 
 def test_an_index_that_lists_no_files_is_refused(saved):
-    folder, _ = saved("qwen3")
+    folder, model = saved("qwen3")
     (folder / "model.safetensors.index.json").write_text("{}")
+    assert_same_logits(folder, model)  # As in transformers, a whole file wins over an index.
+    (folder / "model.safetensors").unlink()
     with pytest.raises(UserError, match="lacks tensors"):
         load(folder)
 

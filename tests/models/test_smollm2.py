@@ -52,7 +52,7 @@ def test_top_tokens_and_logprobs_match_transformers(folder, templated):
 
 
 @pytest.mark.parametrize("constrained", [True, False])
-def test_prompts_encoded_by_block_equal_the_chat_template(codec, templated, constrained):
+def test_prompts_equal_the_chat_template(codec, templated, constrained):
     prompter, memory = (
         Prompter(Kuhn(), RolloutSettings(constrained=constrained), PromptSettings()),
         (),

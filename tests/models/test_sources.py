@@ -21,16 +21,17 @@ from tests.commands import SMALL, call, read_lines, train
 from tests.models.local_hub import NAME, local_hub  # noqa: F401
 from tests.models.references import FAMILIES, random_model, torch_logits
 from tests.models.test_families import slow_but
+from tests.models.tokenizer_files import byte_level, write_tokenizer
 from tests.test_export import exported, load, load_adapter, one_device, peft  # noqa: F401
 
 TOKENS = toy.words(0, 24)  # More than a window.
-VOCABULARY = 192
+VOCABULARY = 320
 
 
 def session_of(workdir=None, **model):
     config = commands.get_config()
     config.model.update(model)
-    # For Qwen2, transformers reads any tokenizer as Qwen's, which spells these prompts out.
+    # The tokenizer of `pretrained` spells most words out.
     config.rollout.update(prompt_tokens=400, response_tokens=8)
     config.learner.row_tokens = 512
     return open_session(config, workdir, "train" if workdir else "play")
@@ -95,12 +96,13 @@ def earlier(tmp_path_factory):
 
 
 @pytest.fixture
-def pretrained(earlier, tmp_path):
-    """Saves a random model of a family, with the tiny model's tokenizer."""
+def pretrained(tmp_path):
+    """Saves a random model of a family, with a small tokenizer."""
 
     def save(family):
-        folder = exported(earlier / "full", tmp_path / family)
+        folder = tmp_path / family
         random_model(family, vocab_size=VOCABULARY).save_pretrained(folder)
+        write_tokenizer(folder, byte_level())
         return folder
 
     return save
@@ -149,6 +151,13 @@ def test_an_adapter_that_would_run_wrongly_is_refused(pretrained, tmp_path, chan
     path.write_text(json.dumps(hub.read_json(path) | changes))
     with pytest.raises(UserError, match=message):
         session_of(source=str(path.parent)).weights.check()
+
+
+def test_a_folder_with_both_a_model_and_an_adapter_is_refused(pretrained):
+    folder = pretrained("llama")
+    peft_adapter(folder, folder, target_modules=["q_proj"])
+    with pytest.raises(UserError, match="holds both a model and an adapter"):
+        session_of(source=str(folder)).weights.check()
 
 
 @pytest.mark.slow
