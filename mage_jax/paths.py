@@ -8,6 +8,8 @@ from mage_jax.errors import UserError
 
 def local(location: str | os.PathLike) -> Path:
     """The path with a leading `~` expanded."""
+    if any(b"\0" in name or len(name) > 255 for name in os.fsencode(location).split(b"/")):
+        raise UserError(f"{str(location)!r:.80} is no path: a name in it is too long or holds NUL.")
     try:
         return Path(location).expanduser()
     except RuntimeError as error:

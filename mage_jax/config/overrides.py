@@ -8,6 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mage_jax.config.checking import MIXTURE, OPTIONS, STRINGS, as_stored, fields, unknown_field
+from mage_jax.errors import UserError
 
 
 def override(config: ConfigDict, texts: Mapping[str, str]) -> ConfigDict:
@@ -24,6 +25,8 @@ def override(config: ConfigDict, texts: Mapping[str, str]) -> ConfigDict:
                 if parent not in section:
                     section[parent] = ConfigDict(type_safe=False)
                 section = section[parent]
+                if not isinstance(section, ConfigDict):
+                    raise UserError(f"Cannot set {name}, since {parent} is {section!r}.")
             value = _parse(text, known[name].type if name in known else Any)
             section[last] = as_stored(name, value) if isinstance(value, dict) else value
     return config
@@ -37,5 +40,5 @@ def _parse(text: str, kind: Any) -> Any:
         return tuple(item.strip() for item in text.split(",") if item.strip())
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):  # As its docs list.
         return text

@@ -40,6 +40,7 @@ class ScoreRow:
       exact: Whether every possible meta-episode was played, rather than a sample.
       invalid_share, cut_off_share, memory_dropped_share: Of the agent's turns in the episode and
         the reflection before it: those with no usable tag, at the limit, or with memory left out.
+      control_exact: Whether `control` is exact too. It takes more trials, so it may be sampled.
     """
 
     opponent: str
@@ -59,6 +60,8 @@ class ScoreRow:
     invalid_share: float | None = None
     cut_off_share: float | None = None
     memory_dropped_share: float | None = None
+    control_stderr: float | None = None
+    control_exact: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,8 +134,9 @@ class Evaluation:
         pool = by_opponent.pop(WHOLE_POOL)
         table.add_row("agent", *map(_score, pool), style="bold")
         if any(row.control is not None for row in pool):
-            table.add_row("with unrelated memory", *(_figure(row.control) for row in pool))
-            gains = (_figure(r.gain, r.gain_stderr, r.exact and not r.gain_stderr) for r in pool)
+            controls = (_figure(r.control, r.control_stderr, r.control_exact) for r in pool)
+            table.add_row("with unrelated memory", *controls)
+            gains = (_figure(r.gain, r.gain_stderr, r.exact and r.control_exact) for r in pool)
             table.add_row("gain from memory", *gains)
         if best := self.yardsticks:
             labels = {"best without memory": best.memoryless, "best possible": best.best_possible}

@@ -164,7 +164,8 @@ def _row(
     scores = measure(lambda outcome: outcome.score)
     passes = [r.sample(any(each.success for each in r.outcomes[:episode])) for r in results]
     controls = [each for each in controls if len(each.trial.matchup.memory) == episode - 1]
-    own, control = mean(scores), mean([each.sample(each.outcomes[0].score) for each in controls])
+    borrowed = [each.sample(each.outcomes[0].score) for each in controls]
+    own, control = mean(scores), mean(borrowed)
     gains = [
         each.sample(each.paired[episode - 1].score - each.outcomes[0].score if each.paired else 0)
         for each in controls
@@ -187,4 +188,6 @@ def _row(
         invalid_share=share_of_turns(lambda turn: turn.invalid),
         cut_off_share=share_of_turns(lambda turn: turn.cut_off),
         memory_dropped_share=share_of_turns(lambda turn: turn.dropped > 0),
+        control_stderr=standard_error(borrowed),
+        control_exact=bool(controls) and all(each.trial.exact for each in controls),
     )

@@ -60,9 +60,12 @@ class ModelFiles:
         if not self.is_adapter:
             return self
         config = read_json(path := self._own_text / ADAPTER_CONFIG)
-        if not (name := config.get("base_model_name_or_path")):
+        name, revision = config.get("base_model_name_or_path"), config.get("revision")
+        if not name or not isinstance(name, str):
             raise UserError(f"{path} names no base model in base_model_name_or_path.")
-        return ModelFiles(name, self.base_revision or config.get("revision"))
+        if not isinstance(revision, str | None):
+            raise UserError(f"The revision in {path} must be text, not {revision!r}.")
+        return ModelFiles(name, self.base_revision or revision or None)
 
     @functools.cached_property
     def text_folder(self) -> Path:

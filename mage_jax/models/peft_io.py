@@ -20,9 +20,12 @@ _TEXT_LAYERS = "model.language_model.layers."  # Where transformers puts a multi
 _UNSUPPORTED_KEYS = (
     *("use_dora", "use_qalora", "lora_bias", "rank_pattern", "alpha_pattern", "modules_to_save"),
     *("layer_replication", "alora_invocation_tokens", "trainable_token_indices"),
+    *("use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
 )
 # The other ways to start an adapter, such as PiSSA, change the base model's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_DEFAULT = 8  # PEFT's, for both the rank and alpha.
+_MOST_RANK = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +75,9 @@ def _read_rank_and_alpha(path: Path) -> tuple[int, float]:
     """Reads an `adapter_config.json`, and refuses what the decoder cannot run."""
     config = hub.read_json(path)
     if config.get("peft_type") != "LORA":
-        raise UserError(f"{path} is of type {config.get('peft_type')}, but only LORA is supported.")
+        raise UserError(
+            f"The peft_type in {path} is {config.get('peft_type')!r}, but only LORA is supported."
+        )
     refused = [key for key in _UNSUPPORTED_KEYS if config.get(key)]
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
         refused.append("init_lora_weights")
@@ -81,10 +86,11 @@ def _read_rank_and_alpha(path: Path) -> tuple[int, float]:
             f"{path} sets {refused[0]}, which is not supported. Merge the adapter with PEFT's"
             " merge_and_unload, and give the merged model as model.source."
         )
-    for key in ("r", "lora_alpha"):
-        if not config.get(key):
-            raise UserError(f"{path} lacks '{key}'.")
-    rank, alpha = config["r"], config["lora_alpha"]
+    rank, alpha = config.get("r", _DEFAULT), config.get("lora_alpha", _DEFAULT)
+    if type(rank) is not int or not 0 < rank <= _MOST_RANK:
+        raise UserError(f"{path} needs 'r', a whole number from 1 to {_MOST_RANK}, not {rank!r}.")
+    if type(alpha) not in (int, float) or not 0 < alpha < math.inf:
+        raise UserError(f"{path} needs 'lora_alpha', a positive number, not {alpha!r}.")
     if config.get("use_rslora"):  # Its scale is alpha / √rank.
         alpha *= math.sqrt(rank)
     return rank, alpha
@@ -112,7 +118,7 @@ def load_adapter(folder: Path, decoder: Decoder) -> Adapter:
                     f"{name} in {path} is {found}, but its base model and rank imply"
                     f" {places[name].T.shape}."
                 )
-            places[name][...] = tensor[:].T
+            places[name][...] = safetensors_io.finite(folder, name, tensor[:]).T
     if not stored:
         raise UserError(f"{path} adapts no layer of the language model.")
     return Adapter({"layers": factors}, rank, alpha)

@@ -39,7 +39,7 @@ def load_params(folder: Path, layout: Any) -> Any:
         _check(folder, tensors, wanted)
         params = {
             name: jax.make_array_from_callback(
-                spec.shape, spec.sharding, functools.partial(_read, tensors, name, spec)
+                spec.shape, spec.sharding, functools.partial(_read, folder, tensors, name, spec)
             )
             for name, spec in wanted.items()
         }
@@ -115,12 +115,22 @@ def _check(folder: Path, tensors: dict[str, Any], wanted: dict[Name, Any]) -> No
             )
 
 
-def _read(tensors: dict[str, Any], name: Name, spec: Any, index: Any) -> np.ndarray:
+def _read(folder: Path, tensors: dict[str, Any], name: Name, spec: Any, index: Any) -> np.ndarray:
     index = tuple(
         slice(*cut.indices(size)[:2]) for cut, size in zip(index, spec.shape, strict=True)
     )
     names = tensor_names(name, spec.shape)
     if name[0] != "layers":
-        return tensors[names[0]][index].astype(spec.dtype)
+        return finite(folder, names[0], tensors[names[0]][index]).astype(spec.dtype)
     # PyTorch stores a matrix as [out, in].
-    return np.stack([tensors[n][index[:0:-1]].T for n in names[index[0]]]).astype(spec.dtype)
+    layers = [finite(folder, n, tensors[n][index[:0:-1]]).T for n in names[index[0]]]
+    return np.stack(layers).astype(spec.dtype)
+
+
+def finite(folder: Path, name: str, values: np.ndarray) -> np.ndarray:
+    """`values`, if all are finite. An infinite weight can rule an action out without any NaN."""
+    if not np.isfinite(values).all():
+        raise UserError(
+            f"{name} in {folder} holds an infinity or a NaN, so the model's logits are not finite."
+        )
+    return values

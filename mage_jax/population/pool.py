@@ -47,8 +47,10 @@ def _parse_entry(entry: str) -> tuple[Contestant, float]:
         weight = float(number)
     except ValueError:
         weight = math.nan
-    if not 0 < weight < math.inf:
-        raise UserError(f"The opponent '{entry}' needs a positive weight after '{equals}'.")
+    if not 1e-100 <= weight <= 1e100:  # So that no sum overflows, and no share becomes 0.
+        raise UserError(
+            f"The opponent '{entry}' needs a positive weight after '{equals}' (1e-100 to 1e100)."
+        )
     return parse_contestant(name.strip()), weight
 
 

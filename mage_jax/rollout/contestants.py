@@ -6,6 +6,8 @@ import re
 from mage_jax import paths
 from mage_jax.errors import UserError
 
+_STEP = r"\d{1,18}"
+
 
 class Contestant:
     """Whoever fills a seat. `parse_contestant` reads a `name` back."""
@@ -156,12 +158,12 @@ def parse_contestant(name: str) -> Contestant:
         if name == special.name:
             return special
     match name.partition(":"):
-        case ("snapshot", ":", step) if step.isdecimal():
+        case ("snapshot", ":", step) if re.fullmatch(_STEP, step):
             return Snapshot(int(step))
         case ("snapshot", ":", _):
             raise UserError(f"The opponent '{name}' needs a step after ':'.")
         case ("run", ":", location):
-            pinned = re.fullmatch(r"(.*)@(\d+)", location, re.DOTALL)
+            pinned = re.fullmatch(f"(.*)@({_STEP})", location, re.DOTALL)
             return OtherRun(pinned[1], int(pinned[2])) if pinned else OtherRun(location)
         case ("model", ":", source):
             return Pretrained(source)

@@ -6,6 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import tokenizers
 
 from mage_jax.errors import UserError
@@ -141,6 +142,9 @@ def test_an_adapter_from_peft_starts_as_peft_runs_it(pretrained, tmp_path, rank)
         ({"init_lora_weights": "pissa"}, "sets init_lora_weights"),
         ({"peft_type": "IA3"}, "only LORA"),
         ({"r": 4}, r"is \(2, 32\), but its base model and rank imply \(4, 32\)"),
+        ({"r": "2"}, "needs 'r', a whole number from 1 to 4096, not '2'"),
+        ({"lora_alpha": None}, "needs 'lora_alpha', a positive number"),
+        ({"revision": 1}, "must be text"),
         ({"base_model_name_or_path": None}, "names no base model"),
         ({"base_model_name_or_path": "./gone"}, "needs its base model. There is no model folder"),
     ],
@@ -151,6 +155,16 @@ def test_an_adapter_that_would_run_wrongly_is_refused(pretrained, tmp_path, chan
     path.write_text(json.dumps(hub.read_json(path) | changes))
     with pytest.raises(UserError, match=message):
         session_of(source=str(path.parent)).weights.check()
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.0.mlp.up_proj.weight"])
+def test_a_model_with_an_infinite_weight_gets_no_score(earlier, tmp_path, name):
+    file = exported(earlier / "full", tmp_path) / "model.safetensors"
+    tensors = safetensors.numpy.load_file(file)
+    tensors[name][3, 0] = -np.inf
+    safetensors.numpy.save_file(tensors, file)
+    message = call("eval", SMALL, f"--config.model.source={tmp_path}").refusal()
+    assert message.startswith(f"{name} in {tmp_path}") and "logits are not finite" in message
 
 
 def test_a_folder_with_both_a_model_and_an_adapter_is_refused(pretrained):

@@ -61,3 +61,28 @@ def test_pages_keep_their_contents_while_leased_and_none_leaks(size, steps):
         table.release(allocation)
     everything = table.allocate("other", (0,), (PAGES - 1) * size - 1)
     assert sorted(everything.pages) == list(range(1, PAGES))
+
+
+@given(st.integers(1, 3), st.lists(st.tuples(prompts, prompts, st.booleans()), max_size=12))
+def test_text_that_a_sequence_shares_after_decoding_is_found_where_it_was_written(size, steps):
+    """`cache` holds, for each place in a page, the prefix whose last token was computed there."""
+    table, held, cache = PageTable(PAGES + 8, size), [], {}
+
+    def places(allocation, tokens):
+        for at in range(len(tokens)):
+            yield (allocation.pages[at // size], at % size), tokens[: at + 1]
+
+    for prompt, response, keep in steps:
+        if allocation := table.allocate("agent", prompt, len(response)):
+            text = prompt + response
+            cache.update(list(places(allocation, text))[table.fill(allocation, len(prompt)) :])
+            held.append((table.share(allocation, "agent", text), text))
+            assert len(table.cached("agent", text)) >= held[-1][0].shared >= allocation.shared
+        for allocation, text in held:
+            assert all(cache[place] == prefix for place, prefix in places(allocation, text))
+        if held and not keep:
+            table.release(held.pop(0)[0])
+
+    for allocation, _ in held:
+        table.release(allocation)
+    assert table.allocate("other", (0,), (PAGES + 7) * size - 1)

@@ -92,7 +92,9 @@ def _is_row(line: str) -> bool:
     line = line.lstrip()
     if not _FOREIGN.search(line):
         return "#" in line
-    return bool(_BETWEEN_WALLS.match(line)) and ("$" in line or not _TITLE.search(line))
+    if _BETWEEN_WALLS.match(line):
+        return "$" in line or not _TITLE.search(line)
+    return "#" in line and "$" in line and not _TITLE.search(line)
 
 
 def _level(rows: list[str], file: Path, lines: list[int]) -> Level:

@@ -73,7 +73,10 @@ def _rows(path: epath.Path) -> Iterator[tuple[str, Any]]:
                 row = json.loads(line)
                 json.dumps(row, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
             except ValueError as error:
-                raise UserError(f"{where} is not JSON: {getattr(error, 'msg', error)}.") from error
+                raise UserError(
+                    f"{where} is not JSON: {getattr(error, 'msg', error)}. Each line must be one"
+                    " whole JSON value."
+                ) from error
             yield where, row
 
 
