@@ -9,8 +9,8 @@ from mage_jax.devices import cards, roofline, slices
 from mage_jax.devices.memory import Plan, make_plan
 from mage_jax.devices.placement import Placement, place
 from mage_jax.models.attention import NO_KERNEL
-from mage_jax.models.spec import architecture_of
 from mage_jax.session.opening import open_session
+from mage_jax.session.sources import architecture_of
 
 
 def plan(config: ConfigDict, topology: str) -> Plan:

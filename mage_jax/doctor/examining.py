@@ -1,18 +1,25 @@
 """Runs every check on all hosts together, and gathers their verdicts."""
 
+import dataclasses
 import logging
 import os
 import platform
 from collections.abc import Callable
 from importlib import metadata
 
+import jax
 from ml_collections import ConfigDict
 
-from mage_jax.devices import hosts
-from mage_jax.devices.startup import start_up
+from mage_jax.config.checking import freeze
+from mage_jax.config.settings import Settings
+from mage_jax.devices import hosts, kernels, memory
+from mage_jax.devices.placement import Placement, place
+from mage_jax.devices.startup import protect_chips, start_up
 from mage_jax.doctor import machine
 from mage_jax.doctor.findings import Check, Findings, Unhealthy
+from mage_jax.doctor.trial import Trial
 from mage_jax.errors import UserError
+from mage_jax.session.sources import architecture_of
 from mage_jax.workdir.layout import Workdir
 
 _PACKAGES = ("mage-jax", "jax", "jaxlib", "flax", "orbax-checkpoint")
@@ -25,18 +32,60 @@ def examine(config: ConfigDict, location: str | os.PathLike) -> Findings:
       location: A work directory. Any run in it is left as it is.
     """
     start_up()
-    workdir, measured = Workdir(location), dict[str, float]()
-    checks = {
-        "devices": lambda: machine.check_devices(measured),
-        "collective": lambda: machine.check_collective(measured),
-        "checkpoint": lambda: machine.check_checkpoint(workdir),
-    }
-    results = [_on_all_hosts(name, check) for name, check in checks.items()]
-    system = {
+    settings, workdir = _for_trial(freeze(config)), Workdir(location)
+    architecture, measured = architecture_of(settings.model), dict[str, float]()
+    chosen = place(settings, architecture, (), jax.devices(), jax.local_devices())
+    protect_chips(chosen.sampler.decoder.mesh)
+    checks = [
+        _on_all_hosts("devices", lambda: machine.check_devices(measured)),
+        _on_all_hosts("collective", lambda: machine.check_collective(measured)),
+        _on_all_hosts("checkpoint", lambda: machine.check_checkpoint(workdir)),
+        on_kernels := _on_all_hosts("kernels", lambda: _check_kernels(chosen)),
+    ]
+    placement = chosen if on_kernels.ok else kernels.with_sound_kernels(chosen, training=True)
+    if memory.device_limit():
+        checks.append(_on_all_hosts("memory", lambda: _check_memory(settings, placement)))
+    trial = Trial(settings, placement, measured)
+    checks.append(_on_all_hosts("update", trial.check_update))
+    checks.append(_on_all_hosts("agreement", trial.check_agreement))
+    return Findings(_describe(settings, placement), checks, hosts.all_gather(measured)[0])
+
+
+def _for_trial(settings: Settings) -> Settings:
+    """Random weights, and a loss that is measured against the sampler's log-probabilities."""
+    model = dataclasses.replace(settings.model, random_weights=True)
+    loss = dataclasses.replace(settings.loss, recompute_logprobs=False)
+    return dataclasses.replace(settings, model=model, loss=loss)
+
+
+def _check_kernels(placement: Placement) -> str:
+    sampler = placement.sampler
+    try:
+        errors = kernels.compare_learner(placement), kernels.compare_prefill(sampler)
+        worst = max(*errors, kernels.compare_decode(sampler))
+    except kernels.KernelFault as fault:
+        raise Unhealthy(str(fault)) from fault
+    return f"the learner, prefill and decoding are within {worst:.2g} of plain attention"
+
+
+def _check_memory(settings: Settings, placement: Placement) -> str:
+    try:
+        memory.check_fit(settings, placement)
+    except UserError as error:
+        raise Unhealthy(" ".join(str(error).split())) from error
+    return "the config's programs fit"
+
+
+def _describe(settings: Settings, placement: Placement) -> dict[str, str]:
+    decoder, sampler = placement.learner.decoder, placement.sampler
+    return {
         "packages": ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES),
         "python": f"{platform.python_version()} on {platform.platform()}",
+        "model": f"{settings.model.source}, LoRA rank {decoder.lora_rank}, {decoder.dtype}",
+        "learner": f"mesh {dict(decoder.mesh.shape)}, rows of {placement.rows.tokens} tokens",
+        "sampler": f"{len(sampler.replicas)} replica(s) a host, {sampler.shapes.full_rows} rows"
+        f" each, {sampler.backend.name}",
     }
-    return Findings(system, results, hosts.all_gather(measured)[0])
 
 
 def _on_all_hosts(name: str, check: Callable[[], str]) -> Check:
@@ -44,8 +93,6 @@ def _on_all_hosts(name: str, check: Callable[[], str]) -> Check:
     logging.getLogger(__name__).info("Checking: %s", name)
     try:
         result = Check(name, True, check())
-    except UserError:
-        raise
     except Unhealthy as finding:
         result = Check(name, False, str(finding))
     except Exception as error:  # A broken driver or kernel may raise anything.

@@ -55,7 +55,7 @@ def check_devices(measured: dict[str, float]) -> str:
     rate = 2 * large.nbytes / best_seconds(lambda: large + 1)
     measured["memory_gigabytes_per_second"] = rate / 1e9
     measured["memory_bandwidth_utilisation"] = rate / roofline.peak_of(kind).bytes_per_second
-    return f"{jax.device_count()} × {kind}, on {jax.process_count()} host(s)"
+    return f"{len(jax.devices())} × {kind}, on {jax.process_count()} host(s)"
 
 
 def check_collective(measured: dict[str, float]) -> str:
@@ -112,7 +112,7 @@ def check_checkpoint(workdir: Workdir) -> str:
 
 def _numbered(width: int) -> Any:
     """[devices, width], in which device n holds a row of n + 1."""
-    count = jax.device_count()
+    count = len(jax.devices())
     mesh = sharding.make_mesh(jax.devices(), 1, count, 1)
     rows = np.broadcast_to(np.arange(1, count + 1, dtype=np.float32)[:, None], (count, width))
     where = NamedSharding(mesh, PartitionSpec(sharding.ROWS))

@@ -18,8 +18,8 @@ each_backend = pytest.mark.parametrize("backend", toy.GPU_BACKENDS, ids=lambda e
 def test_a_row_attends_over_its_own_range_and_nothing_else(backend):
     """The rows are empty, short, windowed and longer than one turn of the loop."""
     random = np.random.default_rng(0)
-    starts, stops = np.array([[0, 0, 0, 301, 5], [0, 1, 65, 333, 9000]], np.int32)
-    pages = 1 + random.permutation(5 * 570).reshape(5, 570).astype(np.int32)
+    starts, stops = np.array([[0, 0, 0, 301, 5], [0, 1, 65, 333, 17000]], np.int32)
+    pages = 1 + random.permutation(5 * 1070).reshape(5, 1070).astype(np.int32)
     queries = random.standard_normal((5, 6, 16), np.float32)
     cache, expected = np.full((1 + pages.size, 16, 4, 16), np.nan, np.float32), 0 * queries
     cache[0] = 7  # The scratch page.

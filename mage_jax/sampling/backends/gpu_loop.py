@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from mage_jax.sampling.pages import SCRATCH_PAGE
 
-_BLOCK_TOKENS = 128
+_BLOCK_TOKENS = 256
 _BLOCKS_AT_ONCE = 64
 _MASKED = -1e30
 
@@ -30,10 +30,11 @@ def attend(
     """
     rows, _, size = queries.shape
     page_size, kv_heads = cache.shape[1], cache.shape[2] // 2
-    grouped = queries.reshape(rows, kv_heads, -1, size).astype(jnp.float32) * size**-0.5
+    grouped = queries.reshape(rows, kv_heads, -1, size)
     tokens = cache.reshape(-1, kv_heads, 2, size)
     counts = -((starts - stops) // _BLOCK_TOKENS)
     ends = jnp.cumsum(counts)
+    at_once = min(_BLOCKS_AT_ONCE, rows * -(-pages.shape[1] * page_size // _BLOCK_TOKENS))
 
     def read(slots: jax.Array, half: int) -> jax.Array:
         """[blocks, K, 1, tokens, E]."""
@@ -41,36 +42,45 @@ def attend(
         return tokens.at[where].get(mode="promise_in_bounds")[:, :, None].astype(jnp.float32)
 
     def add_blocks(step: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        blocks = step * _BLOCKS_AT_ONCE + jnp.arange(_BLOCKS_AT_ONCE)
+        blocks = step * at_once + jnp.arange(at_once)
         row = jnp.minimum((blocks[:, None] >= ends).sum(axis=1), rows - 1)
         first = starts[row] + (blocks - (ends - counts)[row]) * _BLOCK_TOKENS
         positions = first[:, None] + jnp.arange(_BLOCK_TOKENS)
         seen = positions < stops[row, None]
         page = pages.at[row[:, None], positions // page_size].get(mode="clip")
         slots = jnp.where(seen, page, SCRATCH_PAGE) * page_size + positions % page_size
-        # The compiler fuses a gather only if its indices are cheap, so they are computed apart.
-        slots, seen, asking = jax.lax.optimization_barrier(
-            (slots, seen[:, None, None], grouped[row])
-        )
+        slots, seen, asking = _kept(slots), _kept(seen)[:, None, None], _kept(grouped[row])
 
         scores = (read(slots, 0) * asking[..., None, :]).sum(axis=-1)  # [blocks, K, G, tokens]
-        scores = jnp.where(seen, scores, _MASKED)
-        owned = (row == jnp.arange(rows)[:, None])[..., None, None]
+        scores = jnp.where(seen, _kept(scores) * size**-0.5, _MASKED)
+        top = scores.max(axis=-1)
+        weights = _kept(jnp.exp(scores - top[..., None]).astype(cache.dtype))
+        parts = _kept(_sum_tokens(read(slots, 1) * weights[..., None]).astype(cache.dtype))
+
+        # Each block has its own softmax so far. These join those of a row's earlier blocks.
         best, total, mixed = state
-        new_best = jnp.maximum(best, jnp.where(owned, scores.max(axis=-1), _MASKED).max(axis=1))
-        weights = jnp.where(seen, jnp.exp(scores - new_best[row, ..., None]), 0)
-        parts = _sum_tokens(read(slots, 1) * weights[..., None])
+        owned = ((row == jnp.arange(rows)[:, None]) & (blocks < ends[-1]))[..., None, None]
+        new_best = jnp.maximum(best, jnp.where(owned, top, _MASKED).max(axis=1))
+        shares = jnp.where(owned, jnp.exp(top - new_best[:, None]), 0)  # [B, blocks, K, G]
         kept = jnp.exp(best - new_best)
         return (
             new_best,
-            kept * total + jnp.where(owned, weights.sum(axis=-1), 0).sum(axis=1),
-            kept[..., None] * mixed + jnp.where(owned[..., None], parts, 0).sum(axis=1),
+            kept * total + (shares * weights.sum(axis=-1, dtype=jnp.float32)).sum(axis=1),
+            kept[..., None] * mixed + (shares[..., None] * parts).sum(axis=1),
         )
 
     heads = grouped.shape[:-1]
     start = jnp.full(heads, _MASKED), jnp.zeros(heads), jnp.zeros(grouped.shape)
-    _, total, mixed = jax.lax.fori_loop(0, -(-ends[-1] // _BLOCKS_AT_ONCE), add_blocks, start)
+    _, total, mixed = jax.lax.fori_loop(0, -(-ends[-1] // at_once), add_blocks, start)
     return (mixed / jnp.maximum(total, 1)[..., None]).reshape(queries.shape).astype(queries.dtype)
+
+
+def _kept(array: jax.Array) -> jax.Array:
+    """`array`, computed by itself and in row-major order.
+
+    With its small inputs and its result held so, the compiler fuses a sum with its gather.
+    """
+    return jax.lax.optimization_barrier(array.ravel()).reshape(array.shape)
 
 
 def _sum_tokens(terms: jax.Array) -> jax.Array:

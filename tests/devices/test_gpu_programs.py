@@ -1,0 +1,85 @@
+"""What the real GPU compiler makes of decoding, for Qwen3-0.6B with 32 rows."""
+
+import dataclasses
+import importlib.util
+
+import numpy as np
+import pytest
+
+import mage_jax
+from mage_jax import planning
+from mage_jax.config.checking import freeze
+from mage_jax.devices import lowering, roofline
+from mage_jax.sampling.backends import gpu, gpu_loop
+from mage_jax.sampling.backends.gathered import Gathered
+from tests.devices.traffic import Program
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not importlib.util.find_spec("jax_cuda12_plugin"),
+        reason="Install the 'gpu-compiler' extra.",
+    ),
+]
+LAYER_TOKEN_BYTES = 2 * 8 * 128 * 2
+MIXED = np.linspace(256, 4096, 32, dtype=int)
+needs_triton = pytest.mark.skipif(not gpu.has_triton(), reason="This JAX has no Pallas Triton.")
+
+
+def compile_decode(backend, rank=0, context=4096, layers=28):
+    config = mage_jax.get_config("gpu_debug")
+    config.model.lora_rank = rank
+    config.rollout.update(prompt_tokens=context - 256, response_tokens=256)
+    config.learner.row_tokens = 0
+    config.sampler.update(rows=32, cache_tokens=0)
+    spec = planning.place_on(freeze(config), "h100").sampler
+    shape = dataclasses.replace(spec.decoder.architecture, layers=layers)
+    spec = dataclasses.replace(
+        spec, backend=backend, decoder=spec.decoder.clone(architecture=shape)
+    )
+    return spec, lowering.lower_decode(spec).compile()
+
+
+def excess(spec, compiled, lengths):
+    """The bytes of one token, over those of the weights and of rows of these `lengths`."""
+    program, live = Program(compiled.as_text()), int(sum(lengths))
+    blocks = sum(-(-length // gpu_loop._BLOCK_TOKENS) for length in lengths)
+    turns = -(-blocks // gpu_loop._BLOCKS_AT_ONCE)
+    layers = spec.decoder.architecture.layers
+    if spec.backend == Gathered():  # Its inner loop is the scan.
+        turns = layers
+    moved = sum(program.moved(program.only_loop(), turns, live * LAYER_TOKEN_BYTES).values())
+    if spec.backend == gpu.InPlace():  # All of its padding is the one scratch page.
+        padding = turns * gpu_loop._BLOCKS_AT_ONCE * gpu_loop._BLOCK_TOKENS - live
+        moved -= layers * max(padding - spec.shapes.page_size, 0) * LAYER_TOKEN_BYTES
+    return moved / roofline.decode_bytes(spec, live)
+
+
+@needs_triton
+def test_with_the_kernel_a_token_moves_little_but_the_weights_and_the_live_cache():
+    """Under LoRA, which has the most to copy."""
+    spec, compiled = compile_decode(gpu.Triton(), rank=16)
+    for lengths in (MIXED, [4096] * 32):
+        assert 1 <= excess(spec, compiled, lengths) <= 1.2
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * roofline.decode_bytes(spec, 0)
+
+
+def test_with_the_loop_a_token_moves_little_but_the_weights_and_the_live_cache():
+    spec, compiled = compile_decode(gpu.InPlace())
+    for lengths in (MIXED, [4096] * 32):
+        assert 1 <= excess(spec, compiled, lengths) <= 1.2
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * roofline.decode_bytes(spec, 0)
+
+
+@pytest.mark.parametrize("backend", [gpu.InPlace(), pytest.param(gpu.Triton(), marks=needs_triton)])
+def test_no_temporary_grows_with_the_context(backend):
+    """Apart from each layer's table of pages, in which a page of 65,536 bytes takes 4."""
+    short, long = (
+        compile_decode(backend, context=context, layers=2)[1].memory_analysis().temp_size_in_bytes
+        for context in (512, 4096)
+    )
+    assert long - short <= 2 * 32 * 256 * 4
+
+
+def test_the_count_sees_copies():
+    assert excess(*compile_decode(Gathered()), MIXED) > 3

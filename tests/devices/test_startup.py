@@ -1,0 +1,80 @@
+"""What a first run on real accelerators would meet."""
+
+import math
+
+import jax
+import pytest
+
+from mage_jax.devices import hosts, lowering, startup
+from mage_jax.models import sharding
+from mage_jax.sampling.backends import gpu
+from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling.sampler import Sampler
+from tests import toy
+
+LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
+
+
+@pytest.fixture
+def config(monkeypatch):
+    """A copy of JAX's config, which is all that the code under test can change."""
+    values = dict(jax.config.values)
+    monkeypatch.setattr(type(jax.config), "values", values)
+    monkeypatch.setattr(jax.config, "update", values.__setitem__)
+    return values
+
+
+@pytest.mark.parametrize(
+    ("shared", "off"), [("gs://bucket/run/cache", True), ("/run/cache", False)]
+)
+def test_xlas_own_caches_are_kept_out_of_a_bucket(config, shared, off):
+    config["jax_compilation_cache_dir"] = None
+    startup.start_up(shared)
+    assert (config["jax_persistent_cache_enable_xla_caches"] == "none") == off
+
+
+@pytest.mark.parametrize(
+    ("platform", "chips", "cached"), [("tpu", 4, False), ("tpu", 8, True), ("gpu", 4, True)]
+)
+def test_programs_for_some_of_a_tpus_chips_are_not_cached(
+    config, monkeypatch, platform, chips, cached
+):
+    monkeypatch.setattr(sharding, "platform", lambda mesh: platform)
+    startup.protect_chips(toy.mesh(tensor=chips))
+    with startup.caching_programs():
+        assert config[LEAST_SECONDS] <= 1
+    startup.start_up()
+    assert math.isfinite(config[LEAST_SECONDS]) == cached
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "bound"),
+    [("127.0.0.1:7", "127.0.0.1:7"), ("localhost:7", "localhost:7"), ("node-1:7", None)],
+)
+def test_a_coordinator_binds_to_its_own_address_only_on_loopback(monkeypatch, coordinator, bound):
+    calls = []
+    monkeypatch.setattr(hosts, "_initialize", lambda **where: calls.append(where))
+    hosts.join(coordinator, 2, 0)
+    assert [each["coordinator_bind_address"] for each in calls] == [bound]
+
+
+@pytest.mark.slow
+def test_the_decode_program_that_was_checked_for_size_is_the_one_that_runs():
+    placement = toy.placement(2)
+    model = placement.sampler.decoder
+    spec = toy.sampler_spec(model, gpu.InPlace(), page_size=16, sequence_tokens=48)
+    trained = toy.on_devices(placement.learner.decoder, toy.variables(model))["params"]
+    policies, compiled = {"agent": {"params": placement.to_sampler("params", trained)}}, []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        lowering.lower_decode(spec).compile()
+        scheduler = Sampler(spec, toy.WRITABLE, toy.CODEC).serving(policies, SamplingOptions(0.7))
+        scheduler.complete([toy.request((5, 6), 8)])
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert scheduler.usage.decoded and compiled.count("jit(decode)") == 1
