@@ -13,6 +13,10 @@ class RunError(Exception):
     """A run that could not go on, such as one whose game crashed. The command exits 1."""
 
 
+class Diverged(RunError):
+    """A model whose logits are not finite. A run does not save such weights on its way out."""
+
+
 class Stopped(KeyboardInterrupt):
     """A run ended in good order because of `signal`. The command exits with 128 plus that."""
 

@@ -13,7 +13,6 @@ from mage_jax import seeds
 from mage_jax.credit.redrawing import credit_with_redraws
 from mage_jax.devices import hosts
 from mage_jax.devices.startup import caching_programs
-from mage_jax.errors import RunError
 from mage_jax.evaluation.results import Evaluation
 from mage_jax.learning.minibatches import make_examples, minibatches
 from mage_jax.learning.optimizers import rates_at
@@ -88,17 +87,22 @@ def take_step(run: TrainingRun) -> Step:
         play = functools.partial(_play, run, policies)
         first_draw = play(range(settings.rollout.groups), 0)
         usage, waited = run.runner.usage, run.runner.workers.seconds_waited
-    with timed("credit"):
+    with timed("credit"), hosts.failing_together(Exception):
         played, credits, redrawn = credit_with_redraws(first_draw, play, settings.credit)
         del policies, play
+        population = run.population.record(first_draw)
         order = seeds.derive(settings.seed, "minibatches", step)
         examples = make_examples(played, credits, settings.loss.on_reflections, order)
         batches = minibatches(examples, settings.learner, run.learner.rows.tokens, order)
-    with timed("update"), caching_programs():
-        row = run.learner.learn(batches, rates_at(step, settings))
-    with timed("logging"):
+    with timed("logging"), hosts.failing_together(Exception):
         run.check_lock()
         run.logger.write_transcripts(step, played, credits)
+    with timed("update"), caching_programs():
+        row = run.learner.learn(batches, rates_at(step, settings))
+    # Nothing may come in between: a failure from here on saves the weights as those of `run.step`.
+    run.step, run.population = step, population
+    with timed("logging"), hosts.failing_together(Exception):
+        run.check_lock()
         row |= metrics.play_metrics(played, credits)
         if settings.credit.redraws:  # Scores of the groups that were kept would be biased.
             row |= metrics.score_metrics(first_draw) | {"redrawn_groups": redrawn}
@@ -106,8 +110,8 @@ def take_step(run: TrainingRun) -> Step:
         row |= metrics.sampler_metrics(hosts.all_gather(usage))
     row |= timed.read() | {"time/game_host": waited}
     row |= metrics.speed_metrics(row, run.learner.spec)
-    run.logger.write_metrics(step, row)
-    run.step, run.population = step, run.population.record(first_draw)
+    with hosts.failing_together(Exception):
+        run.logger.write_metrics(step, row)
     return Step(played, batches, row)
 
 
@@ -125,17 +129,10 @@ def _play(
 
 
 def _call_back(callback: Callback, run: TrainingRun, row: Mapping[str, float]) -> bool:
-    """Whether the callback ends the run. If it raises, the step is saved first."""
-    failure, ending = None, False
-    try:
+    """Whether the callback ends the run."""
+    with hosts.failing_together(Exception):
         ending = hosts.is_leader() and bool(callback(run.step, dict(row)))
-    except Exception as error:
-        failure = error
-    ending, failed = hosts.all_gather((ending, failure is not None))[0]
-    if failed:
-        run.save()
-        raise failure or RunError("The callback failed on the first host.")
-    return ending
+    return hosts.all_gather(ending)[0]
 
 
 def _evaluate(run: TrainingRun) -> Evaluation:
@@ -144,5 +141,6 @@ def _evaluate(run: TrainingRun) -> Evaluation:
         _LOG.warning("'%s' is not in the population, so this evaluation leaves it out.", each.name)
     trained = run.learner.state.trained
     evaluation = score_agent(run.session, run.runner, trained, absent=absent)
-    run.logger.write_evaluation(run.step, evaluation)
+    with hosts.failing_together(Exception):
+        run.logger.write_evaluation(run.step, evaluation)
     return evaluation

@@ -1,13 +1,14 @@
 """Runs a subcommand, and turns its failures into a message and an exit status."""
 
 import importlib
+import io
 import logging
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from mage_jax.cli import arguments
 from mage_jax.devices.allocator import keep_freed_memory
@@ -22,6 +23,13 @@ _OUT_OF_MEMORY = (
 
 def main() -> NoReturn:
     keep_freed_memory()
+    if sys.stderr:
+        sys.stderr = io.TextIOWrapper(
+            _OptionalOutput(sys.stderr.fileno(), "w", closefd=False),
+            sys.stderr.encoding,
+            "backslashreplace",
+            line_buffering=True,
+        )
     status = run(sys.argv[1:])
     if status == 1:  # Exiting politely would wait for hosts that may be waiting for this one.
         sys.stdout.flush()
@@ -54,6 +62,16 @@ def run(argv: Sequence[str]) -> int:
 def _fail(message: str, status: int) -> int:
     print(f"mage-jax: {message}", file=sys.stderr, flush=True)
     return status
+
+
+class _OptionalOutput(io.FileIO):
+    """Drops what it cannot write, so that a run outlives its terminal, or the `tee` after it."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
 
 
 class _CurrentStderr(logging.Handler):

@@ -10,6 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mage_jax.config.settings import Settings
+from mage_jax.config.values import Config, plain
 from mage_jax.errors import UserError
 
 OPTIONS, MIXTURE = "game.options", "game.mixture"
@@ -28,6 +29,7 @@ _LIMITS = {
     "most": (operator.le, "at most"),
     "one_of": (lambda value, options: value in options, "one of"),
 }
+_MOST_EPISODES = 10**7  # Of one step or evaluation, all of which are in memory at once.
 
 
 def default_config() -> ConfigDict:
@@ -37,7 +39,7 @@ def default_config() -> ConfigDict:
 
 def to_config(settings: Settings) -> ConfigDict:
     """The inverse of `freeze`."""
-    config = ConfigDict(dataclasses.asdict(settings)).lock()
+    config = Config.nested(dataclasses.asdict(settings)).lock()
     config.game.options.unlock()
     config.game.mixture.unlock()
     return config
@@ -66,7 +68,23 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def freeze(config: ConfigDict | Mapping[str, Any]) -> Settings:
     """Checks the type and range of every field. Missing ones take their defaults."""
-    return _build(Settings, config.to_dict() if isinstance(config, ConfigDict) else config, "")
+    settings = _build(Settings, config.to_dict() if isinstance(config, ConfigDict) else config, "")
+    _check_episodes(settings)
+    return settings
+
+
+def _check_episodes(settings: Settings) -> None:
+    """Refuses fields that are each in their range, but multiply to more than a machine can play."""
+    rollout, evaluation = settings.rollout, settings.eval
+    in_groups = rollout.groups * rollout.group_size * rollout.episodes
+    counts = {
+        "rollout.groups × rollout.group_size × rollout.episodes": in_groups,
+        "eval.tasks × eval.episodes": evaluation.tasks * (evaluation.episodes or rollout.episodes),
+        "warm_start.batch × rollout.episodes": settings.warm_start.batch * rollout.episodes,
+    }
+    for product, count in counts.items():
+        if count > _MOST_EPISODES:
+            raise UserError(f"{product} must be at most {_MOST_EPISODES:,}, not {count:,}.")
 
 
 def _build(kind: Any, values: Any, prefix: str) -> Any:
@@ -80,7 +98,7 @@ def _build(kind: Any, values: Any, prefix: str) -> Any:
         if dataclasses.is_dataclass(known[name].type):
             built[name] = _build(known[name].type, value, f"{prefix}{name}.")
         else:
-            built[name] = _checked(prefix + name, value, known[name])
+            built[name] = _checked(prefix + name, plain(value), known[name])
     return kind(**built)
 
 
@@ -116,6 +134,7 @@ def _check_placeholders(name: str, template: str, known: Sequence[str]) -> None:
 
 def as_stored(name: str, value: Any) -> Any:
     """A game option as it will come back from config.json, but with tuples for lists."""
+    value = plain(value)
     if isinstance(value, dict):
         if not all(isinstance(key, str) and "." not in key for key in value):
             raise UserError(f"{name} must be keyed by text without dots, not {value!r}.")
@@ -132,5 +151,6 @@ def unknown_field(name: str) -> UserError:
     known = [each for each, _ in fields()]
     last = name.rpartition(".")[2]
     moved = [each for each in known if each.rpartition(".")[2] == last]
-    nearest = difflib.get_close_matches(name, moved or known, n=1, cutoff=0)
-    return UserError(f"Unknown config field '{name}'. Did you mean '{nearest[0]}'?")
+    nearest = difflib.get_close_matches(name, moved or known, n=1, cutoff=0.9 if moved else 0)
+    choices = " or ".join(f"'{each}'" for each in nearest or sorted(moved))
+    return UserError(f"Unknown config field '{name}'. Did you mean {choices}?")

@@ -1,6 +1,7 @@
 """What several hosts must do together. With one host, each of these is trivial."""
 
 import contextlib
+import dataclasses
 import pickle
 import re
 import signal
@@ -12,10 +13,19 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from mage_jax.errors import RunError, Stopped
 from mage_jax.forest import bucket
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 60
+_SHARED = "raised_on_all_hosts"  # An attribute of the errors that `failing_together` passes on.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Failure:
+    """What a host that has failed sends, in place of the value that the others wait for."""
+
+    error: Exception
 
 
 def join(coordinator: str, hosts: int, host_id: int) -> None:
@@ -52,7 +62,19 @@ def is_leader() -> bool:
 
 
 def all_gather(value: T) -> list[T]:
-    """Every host's `value`, in host order. It is also a barrier."""
+    """Every host's `value`, in host order. It is also a barrier.
+
+    If another host has meanwhile failed within `failing_together`, this raises its error.
+    """
+    values = _exchange(value)
+    for each in values:
+        if isinstance(each, _Failure):
+            setattr(each.error, _SHARED, True)
+            raise each.error
+    return values
+
+
+def _exchange(value: Any) -> list[Any]:
     if jax.process_count() == 1:
         return [value]
     data = np.frombuffer(pickle.dumps(value), np.uint8)
@@ -63,19 +85,37 @@ def all_gather(value: T) -> list[T]:
 
 @contextlib.contextmanager
 def failing_together(*kinds: type[Exception]) -> Iterator[None]:
-    """If any host raises one of `kinds` in the block, all do, so none is left waiting."""
-    failure = None
+    """If any host raises one of `kinds` in the block, all do, so none is left waiting.
+
+    The block may call `all_gather`, but may run no program that spans hosts.
+    """
     try:
         yield
     except kinds as error:
-        failure = error
-    for each in (failure, *all_gather(failure)):
-        if each:
-            raise each
+        if not is_shared(error):
+            _exchange(_Failure(_portable(error)))
+            setattr(error, _SHARED, True)
+        raise
+    all_gather(None)
+
+
+def is_shared(error: BaseException) -> bool:
+    """Whether every host is raising too, so that they can still act together."""
+    return jax.process_count() == 1 or isinstance(error, Stopped) or hasattr(error, _SHARED)
+
+
+def _portable(error: Exception) -> Exception:
+    """`error` as other hosts can raise it. One from the user's code may not survive pickling."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RunError(f"Host {jax.process_index()} raised {error!r}.")
 
 
 class StopRequest:
-    """Notes SIGTERM or Ctrl-C, to be acted on where all hosts can stop. A second Ctrl-C is final.
+    """Notes SIGTERM, Ctrl-C or a hang-up, to be acted on where all hosts can stop.
+
+    A second Ctrl-C is final.
 
     Attributes:
       signal: The number of the signal that came, or 0.
@@ -87,7 +127,9 @@ class StopRequest:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
+        if on_main_thread and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup.
+            numbers.append(signal.SIGHUP)
         earlier = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -29,8 +30,8 @@ _REMEDIES = {
     "sampler's weights": "set sampler.replicas=1, or use hosts with more chips or a smaller model",
     "opponents' weights": "lower population.active_snapshots",
     "KV cache": "lower sampler.rows or sampler.cache_tokens",
-    "update": "turn on learner.remat, lower learner.rows_per_device or learner.logit_chunk, or"
-    " raise mesh.tensor",
+    "update": "turn on learner.remat, lower learner.rows_per_device, learner.row_tokens or"
+    " learner.logit_chunk, or raise mesh.tensor",
     "prefill": "lower sampler.prefill_tokens",
     "decode": "lower sampler.rows",
     "weight copy": "set mesh.tensor to the chips of a host",
@@ -142,25 +143,42 @@ def with_cache_that_fits(settings: Settings, shape: Architecture) -> Settings:
 
     A cache sized for a pod's host may not fit here. In a smaller one, requests only wait.
     """
-    if not (limit := device_limit()):
-        return settings
-    token_bytes = 2 * shape.layers * 2 * shape.kv_heads * shape.head_size
+    limit = device_limit() or _share_of_host()
+    number_bytes = 2 if device_limit() and settings.model.dtype != "float32" else 4
+    token_bytes = number_bytes * shape.layers * 2 * shape.kv_heads * shape.head_size
     sequence = settings.rollout.sequence_tokens
-    most = max(sequence, limit * jax.local_device_count() // 4 // token_bytes)
+    most = max(sequence, limit * len(jax.local_devices()) // 4 // token_bytes)
     wanted = settings.sampler.cache_tokens or settings.sampler.rows * sequence
     sampler = dataclasses.replace(settings.sampler, cache_tokens=min(wanted, most))
     return dataclasses.replace(settings, sampler=sampler)
 
 
 def check_fit(settings: Settings, placement: Placement) -> None:
-    """Plans on the real devices, if they have a limit, so that a run fails now and not hours in."""
-    if limit := device_limit():
-        plan = make_plan(settings, placement, limit)
-        if not plan.fits:
-            raise UserError(
-                f"This run needs {_gigabytes(plan.peak_bytes)} on each device, which has"
-                f" {_gigabytes(limit)}. The largest parts:\n  " + "\n  ".join(plan.advice())
-            )
+    """Plans on the real devices, so that a run that cannot fit fails now and not hours in."""
+    limit = device_limit()
+    plan = make_plan(settings, placement, limit) if limit else _least_on_cpus(settings, placement)
+    if not plan.fits:
+        raise UserError(
+            f"This run needs at least {_gigabytes(plan.peak_bytes)} on each device, which has"
+            f" {_gigabytes(plan.limit_bytes)}. The largest parts:\n  " + "\n  ".join(plan.advice())
+        )
+
+
+def _least_on_cpus(settings: Settings, placement: Placement) -> Plan:
+    """A lower bound that compiles nothing: the state, the cache and one layer's attention."""
+    rows, decoder = placement.rows, placement.learner.decoder
+    resident = {
+        "training state": device_bytes(update.state_layout(placement.learner, settings.optimizer)),
+        "KV cache": device_bytes(placement.sampler.cache_layout),
+    }
+    scores = rows.rows * decoder.architecture.heads * rows.tokens**2 // 2
+    temporaries = {"update": 4 * scores // decoder.mesh.size}
+    return Plan(_share_of_host(), resident, temporaries, {}, placement.sampler.shapes.full_rows)
+
+
+def _share_of_host() -> int:
+    """The machine's memory, divided among its CPU devices."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(jax.local_devices())
 
 
 def _compile(lowered: jax.stages.Lowered) -> tuple[int, float]:

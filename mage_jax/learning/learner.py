@@ -20,13 +20,18 @@ _GAPS = ("logprob_gap", "logprob_gap_mean")
 
 @dataclasses.dataclass
 class Learner:
-    """Holds the training state, and takes optimiser steps on it."""
+    """Holds the training state, and takes optimiser steps on it.
+
+    Attributes:
+      updating: Whether `learn` has begun to change the state, and not finished.
+    """
 
     spec: LearnerSpec
     optimizer: OptimizerSettings
     rows: packing.RowShape
     state: update.TrainState
     constants: Constants
+    updating: bool = False
     _skips_in_a_row: int = 0
 
     def learn(
@@ -46,6 +51,7 @@ class Learner:
             batches = [update.rescore(*before, batch) for batch in batches]
         results = []
         for batch in batches:
+            self.updating = True
             self.state, result = update.update(
                 self.spec, self.optimizer, self.state, self.constants, batch, rates
             )
@@ -62,7 +68,8 @@ class Learner:
                     f"The loss or its gradient was not finite {_MOST_SKIPS_IN_A_ROW} times in a"
                     " row. Check the game's rewards, or lower optimizer.learning_rate."
                 )
-        return _summarise(results, counts)
+        row, self.updating = _summarise(results, counts), False
+        return row
 
 
 def _summarise(results: Sequence[dict], counts: Sequence[packing.Counts]) -> dict[str, float]:

@@ -100,7 +100,11 @@ def collecting_rarely() -> Iterator[None]:
 
 def serve(descriptor: int) -> None:
     """The body of the process, which talks to its parent on the socket `descriptor`."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # The parent decides when to stop.
+    for number in (
+        signal.SIGINT,
+        signal.SIGTERM,
+        signal.SIGHUP,
+    ):  # The parent decides when to stop.
         signal.signal(number, signal.SIG_IGN)
     connection = Connection(descriptor)
     inbox: queue.SimpleQueue = queue.SimpleQueue()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from mage_jax.errors import RunError
+from mage_jax.errors import Diverged
 from mage_jax.forest import bucket, coarse_bucket
 from mage_jax.models.decoder import Variables
 from mage_jax.sampling import programs
@@ -266,7 +266,7 @@ def _draws_of(jobs: Sequence[Job], least: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _check_finite(logprobs: np.ndarray, policy: str) -> None:
     if np.isnan(logprobs).any():
-        raise RunError(
+        raise Diverged(
             f"The logits of '{policy}' are not finite, so it cannot play. Its weights hold an"
             " infinity or a NaN, or its arithmetic overflows."
         )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from mage_jax.devices import hosts
 from mage_jax.devices.memory import check_fit
-from mage_jax.errors import Stopped, UserError
+from mage_jax.errors import UserError
 from mage_jax.learning import update
 from mage_jax.learning.learner import Learner
 from mage_jax.population.membership import Population
@@ -17,6 +17,7 @@ from mage_jax.session import resuming
 from mage_jax.session.logger import RunLogger, open_logger, store_settings
 from mage_jax.session.opening import Session
 from mage_jax.session.runner import RolloutRunner
+from mage_jax.session.saving import saving_if_cut_short
 from mage_jax.session.warm_start.phase import warm_start
 from mage_jax.session.warm_start.sources import open_source
 from mage_jax.tracking import trackers
@@ -42,10 +43,11 @@ class TrainingRun:
     check_lock: Callable[[], None]
 
     def take_snapshot(self) -> None:
-        """Adds the current policy to the population, if that is due and not yet done."""
+        """Adds the current policy to the population, if that is due or the population is empty."""
         settings = self.session.settings
         every = settings.population.snapshot_every
-        if every and self.step % every == 0 and self.step not in self.population.steps:
+        due = every and (self.step % every == 0 or not self.population.members)
+        if due and self.step not in self.population.steps:
             self.snapshots.save(self.step, {"trained": self.learner.state.trained}, {})
             self.snapshots.wait()
             self.population = self.population.admit(self.step, settings.population, settings.seed)
@@ -69,7 +71,7 @@ class TrainingRun:
 
 @contextlib.contextmanager
 def open_run(session: Session) -> Iterator[TrainingRun]:
-    """Locks and resumes the session's work directory, and saves it if a signal stops the run.
+    """Locks and resumes the session's work directory, and saves it if the run is cut short.
 
     Nothing is written until the config has passed every check and the weights have loaded.
     """
@@ -83,6 +85,8 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
             weights, placement = session.weights, session.placement
             source = open_source(session) if _owes_warm_start(session) else None
             check_fit(settings, placement)
+            if placement.learner.needs_starting or not workdir.has_trained():
+                weights.download()
         runner = stack.enter_context(session.runner(stop))
         if not workdir.has_trained():
             weights.check()
@@ -116,12 +120,8 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
             step=step,
             check_lock=check_lock,
         )
-        try:
+        with saving_if_cut_short(learner, checkpoints, run.save):
             yield run
-        except Stopped:
-            run.save()
-            _LOG.info("Stopped after step %d. The same command resumes.", run.step)
-            raise
 
 
 def _owes_warm_start(session: Session) -> bool:

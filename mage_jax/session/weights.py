@@ -84,6 +84,11 @@ class ModelWeights:
             return earlier.continued_in(self._decoder, fresh) if earlier else fresh
         return self._checked.pop() if self._checked else self._starting_params(jnp.float32)
 
+    def download(self) -> None:
+        """Fetches the starting model's files, which each host can do without the others."""
+        if files := self.source.base_files:
+            _ = files.weights_folder
+
     def check(self) -> None:
         """Loads the starting model now, so that a bad one fails before anything is written."""
         if self._collection == "adapter":

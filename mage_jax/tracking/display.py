@@ -13,6 +13,7 @@ from rich.table import Table
 
 Metrics = Mapping[str, float]
 _RECENT_STEPS = 20
+_AGES = 1e13  # A `timedelta` holds little more, in seconds.
 _HEALTH = {
     "loss": "loss",
     "entropy": "entropy",
@@ -35,7 +36,7 @@ def progress(
     def show(step: int, row: Metrics) -> None:
         recent.append(row)
         seconds = statistics.median(each["time/step"] for each in recent)
-        left = datetime.timedelta(seconds=round(seconds * (steps - step)))
+        left = datetime.timedelta(seconds=round(min(seconds * (steps - step), _AGES)))
         heading = f"step {step}/{steps}, {left} left"
         health = ", ".join(
             f"{label} {row[key]:.3g}" for key, label in _HEALTH.items() if key in row

@@ -16,6 +16,7 @@ _BARRIER_SECONDS = 1200
 _PASSING = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
     "|(Permission|Memory|Timeout|Connection|Http|Refresh)Error"
+    "|Input/output error|Stale file handle|Too many open files"
 )
 
 
@@ -70,7 +71,9 @@ class CheckpointStore:
             reason = str(error).strip().partition("\n")[0][:200]
             problem = f"Cannot read {self.folder / str(step)}: {reason}"
             if _PASSING.search(f"{type(error).__name__}: {error}"):
-                raise RunError(f"{problem}. The files may well be whole; try again.") from error
+                raise RunError(
+                    f"{problem}. The files may well be whole, so try again before you remove it."
+                ) from error
             # Hosts may disagree on this, and the others are waiting inside Orbax.
             if jax.process_count() > 1:
                 raise RunError(f"{problem}. If it is damaged, remove it to go back.") from error

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from importlib import metadata
 from typing import Any
 
@@ -28,6 +29,8 @@ _MODEL_FIELDS = (
     "seed",
 )
 _GAME_FIELDS = ("game.name", "game.options.")
+# Orbax reads these as a pattern, a separator, a URL or a lock, and takes only UTF-8.
+_MISREAD = re.compile(r"[\[*?\\\ud800-\udfff]|gs:/(?!/)|\.__lock/")
 _IF_MOVED = "If a file has only moved, put its new path in the run's config.json."
 
 
@@ -38,8 +41,11 @@ class Workdir:
         if not os.fspath(location):
             raise UserError("The work directory is empty text. Give a folder or a gs:// URL.")
         self.root = storage.resolve(location)
-        if set("[*?") & set(str(self.root)):  # Orbax would write checkpoints that it cannot read.
-            raise UserError(f"Choose a work directory without [, * or ? in its path: {self.root}")
+        if found := _MISREAD.search(f"{self.root}/"):
+            raise UserError(
+                f"Checkpoints cannot be stored under a path that holds {found[0]!a}. Choose another"
+                f" work directory than {str(self.root)!r}."
+            )
         self.config = self.root / "config.json"
         self.model = self.root / "model.json"
         self.prompts = self.root / "prompts.json"

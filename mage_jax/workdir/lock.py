@@ -70,7 +70,8 @@ def _lease(path: epath.Path, token: str) -> Iterator[None]:
         for count in itertools.count():
             if released.wait(LEASE_SECONDS / 6):
                 return
-            with contextlib.suppress(OSError):  # The next renewal comes well before the expiry.
+            # A bucket's client raises errors of its own. The next try comes well before the expiry.
+            with contextlib.suppress(Exception):
                 if holder(path.parent) == token:
                     storage.write(path, f"{token} {count}")
 
@@ -85,5 +86,6 @@ def _lease(path: epath.Path, token: str) -> Iterator[None]:
     finally:
         released.set()
         renewing.join()
-        if holder(path.parent) == token:  # After a long stall it may have passed to another run.
-            path.unlink(missing_ok=True)
+        with contextlib.suppress(Exception):  # A lease that is left behind only expires.
+            if holder(path.parent) == token:  # After a long stall it may be another run's.
+                path.unlink(missing_ok=True)

@@ -25,7 +25,8 @@ def write(path: epath.Path, contents: str | bytes) -> None:
     """Replaces a file in one step, so that a kill leaves either the old one or the new."""
     data = contents.encode() if isinstance(contents, str) else contents
     if is_bucket(path):  # An object appears only once it is whole.
-        path.write_bytes(data)
+        with _as_os_errors(path):
+            path.write_bytes(data)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = Path(path.parent, f".{path.name}.partial")
@@ -46,7 +47,22 @@ def append(path: epath.Path, text: str) -> None:
 
 def read(path: epath.Path) -> str:
     """The text of a file, or nothing if there is none."""
-    return path.read_bytes().decode(errors="replace") if path.exists() else ""
+    try:
+        with _as_os_errors(path):
+            return path.read_bytes().decode(errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+
+
+@contextlib.contextmanager
+def _as_os_errors(path: epath.Path) -> Iterator[None]:
+    """Turns the errors of a bucket's client, such as gcsfs's `HttpError`, into `OSError`s."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(f"Cannot reach {path}: {type(error).__name__}: {error}") from error
 
 
 @contextlib.contextmanager

@@ -70,7 +70,7 @@ def nothing_happens(tmp_path, monkeypatch):
         ("--config.sampler.cache_tokens=20", "sampler.cache_tokens is 20"),
         ("--config.mesh.tensor=2", "mesh.tensor"),
         ("--workdir=", "work directory"),
-        ("--workdir=runs/lr[1]", "without [, * or ?"),
+        ("--workdir=runs/lr[1]", "a path that holds '['"),
         ("--hosts=2", "--coordinator"),
         ("--coordinator=127.0.0.1:1 --hosts=2 --host-id=2", "--host-id"),
         ("--coordinator=127.0.0.1 --hosts=2 --host-id=0", "ADDRESS:PORT"),

@@ -6,10 +6,12 @@ import signal
 
 import pytest
 
+from mage_jax.models import hub
 from tests.commands import (
     SMALL,
     Process,
     assert_same_run,
+    call,
     checkpoint_steps,
     contents,
     host_flags,
@@ -17,6 +19,7 @@ from tests.commands import (
     train,
     untimed_metrics,
 )
+from tests.models.local_hub import NAME, local_hub  # noqa: F401
 
 
 @contextlib.contextmanager
@@ -135,3 +138,37 @@ def test_a_host_whose_partner_is_killed_gives_up(tmp_path):
         assert leader.result().status != 0
     saved = checkpoint_steps(tmp_path)[-1]
     assert f"Resuming after step {saved}." in train(tmp_path, f"steps={saved}").succeeded().stderr
+
+
+@pytest.mark.slow
+def test_a_failure_on_one_host_stops_both_with_a_checkpoint(tmp_path):
+    blocked = tmp_path / "transcripts/.step_000003_host_001.jsonl.partial"
+    train(tmp_path, "steps=1").succeeded()
+    blocked.mkdir()
+    with two_hosts(tmp_path, "checkpoint.every=100") as processes:
+        for result in [process.result() for process in processes]:
+            assert result.status == 1 and "Stopped after step 2." in result.stderr
+        assert blocked.name in processes[1].stderr()
+    assert checkpoint_steps(tmp_path) == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_download_that_fails_on_one_host_ends_both_with_its_cause(tmp_path, local_hub):  # noqa: F811
+    """The first host has the whole model in its cache, and the second all but the weights."""
+    train(tmp_path / "run", "steps=1").succeeded()
+    call("export", f"--workdir={tmp_path / 'run'}", f"--to={tmp_path / 'model'}").succeeded()
+    files = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
+    local_hub.commits, local_hub.refs = {"a" * 40: files}, {"main": "a" * 40}
+    hub.fetch(NAME, ["*"])
+    local_hub.refused = {"model.safetensors"}
+    address = {"HF_ENDPOINT": f"http://127.0.0.1:{local_hub.server_port}", "HF_TOKEN": ""}
+    command = ("train", SMALL, f"--workdir={tmp_path / 'new'}", f"--config.model.source={NAME}")
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(
+                Process(*command, *where, env=address | {"HF_HUB_CACHE": str(tmp_path / cache)})
+            )
+            for cache, where in zip(("hub", "empty"), host_flags(2), strict=True)
+        ]
+        for result in [process.result() for process in processes]:
+            assert result.status == 2 and "the hub answered 403" in result.stderr, result.stderr

@@ -21,6 +21,7 @@ class Server(http.server.ThreadingHTTPServer):
         self.commits = {}  # The contents of each file, by commit.
         self.refs = {}  # The commit of each branch and tag.
         self.failures = []  # The statuses with which to answer the next requests.
+        self.refused = set()  # The files for which it answers 403.
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -34,6 +35,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = self.server.commits[commit]
         hashes = {name: hashlib.sha1(contents).hexdigest() for name, contents in files.items()}
+        if kind == "resolve" and file[0] in self.refused:
+            return self.answer(403)
         if kind == "resolve":
             headers = {"X-Repo-Commit": commit, "ETag": hashes[file[0]]}
             return self.answer(200, files[file[0]], headers)

@@ -70,6 +70,14 @@ def test_a_league_resumes_exactly_when_snapshots_are_ahead_of_the_checkpoint(lea
     assert_same_run(copy, league)
 
 
+@pytest.mark.parametrize("opponents", ["snapshots", "snapshots=3,conservative=1"])
+def test_a_run_that_turns_to_snapshots_between_their_times_takes_one_then(tmp_path, opponents):
+    train(tmp_path, "steps=1").succeeded()
+    flags = ("steps=2", "population.snapshot_every=5", f"population.opponents={opponents}")
+    train(tmp_path, *flags).succeeded()
+    assert snapshot_steps(tmp_path) == [1] and "opponent/snapshot:1" in untimed_metrics(tmp_path)[1]
+
+
 def test_snapshots_that_no_checkpoint_names_are_deleted(copy):
     train(copy, *LEAGUE, "steps=12", "checkpoint.keep=1").succeeded()
     assert len(snapshot_steps(copy)) <= 5 and {0, 11} < set(snapshot_steps(copy))

@@ -8,6 +8,7 @@ from etils import epath
 from mage_jax import RunError
 from mage_jax.models import sharding
 from mage_jax.workdir.checkpoints import CheckpointStore, DamagedCheckpoint
+from mage_jax.workdir.layout import Workdir
 
 WEIGHT = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
 
@@ -45,9 +46,21 @@ def test_a_missing_step_or_another_shape_is_never_made_up(store, step, shape):
         store.restore(step, layout(split_over(1, 1), shape))
 
 
-def test_a_failure_of_the_network_is_not_taken_for_damage(store, monkeypatch):
+def test_a_path_with_any_other_punctuation_holds_a_checkpoint(tmp_path):
+    workdir = Workdir(tmp_path / "a!\"#$%41&'()+,:;<=>@]^_`{|}~ \t\nb.")
+    with contextlib.closing(CheckpointStore(workdir.checkpoints)) as store:
+        store.save(1, {"trained": {"weight": jax.device_put(WEIGHT)}}, {})
+        store.wait()
+        arrays, _ = store.restore(1, layout(split_over(1, 1)))
+    np.testing.assert_array_equal(arrays["trained"]["weight"], WEIGHT)
+
+
+@pytest.mark.parametrize(
+    "error", [ValueError("UNAVAILABLE: HTTP response code 503"), OSError(116, "Stale file handle")]
+)
+def test_a_failure_of_the_network_is_not_taken_for_damage(store, monkeypatch, error):
     def unavailable(*_, **__):
-        raise ValueError("UNAVAILABLE: HTTP response code 503")
+        raise error
 
     monkeypatch.setattr("orbax.checkpoint.CheckpointManager.restore", unavailable)
     with pytest.raises(RunError, match="try again"):

@@ -80,6 +80,14 @@ def test_a_mistyped_path_is_explained(location, message):
         Workdir(location)
 
 
+@pytest.mark.parametrize("name", ["a\\b", "a[1]", "a*", "a?", "logs:", "a.__lock", "caf\udce9"])
+def test_a_path_under_which_checkpoints_would_be_lost_is_refused(name, tmp_path, monkeypatch):
+    (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / name)
+    with pytest.raises(UserError, match="Checkpoints cannot be stored under a path that holds"):
+        Workdir("run")
+
+
 @pytest.mark.parametrize("text", ["{1: 2}", "{'a.b': 1}", "[{1: 2}]"])
 def test_an_option_that_would_not_read_back_is_refused(text):
     with pytest.raises(UserError, match="table must be keyed by text"):

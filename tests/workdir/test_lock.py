@@ -76,3 +76,27 @@ def test_a_run_that_stalled_past_its_lease_leaves_the_next_holders_alone(bucket)
         storage.write(bucket / lock.LOCK_FILE, "successor 3")
         woken.set()
     assert len(waits) == 2 and storage.read(bucket / lock.LOCK_FILE) == "successor 3"
+
+
+class HttpError(Exception):
+    """Like gcsfs's, it is no `OSError`."""
+
+
+def test_a_lease_is_still_renewed_after_the_bucket_fails(bucket):
+    def flaky(path, data):
+        if failures:
+            raise failures.pop()
+        return write(path, data)
+
+    failures, write = [], type(bucket).write_bytes
+    with mock.patch.object(type(bucket), "write_bytes", flaky), lock.locked(bucket, "run"):
+        failures += [HttpError(503), HttpError(429)]
+        wait_until(lambda: not failures, seconds=60)
+        lease = storage.read(bucket / lock.LOCK_FILE)
+        wait_until(lambda: storage.read(bucket / lock.LOCK_FILE) != lease, seconds=60)
+
+
+def test_a_buckets_own_error_names_the_file(bucket):
+    failing = mock.patch.object(type(bucket), "read_bytes", side_effect=HttpError(503))
+    with failing, pytest.raises(OSError, match=r"Cannot reach .*\.lock: HttpError: 503"):
+        lock.check_held(bucket, "run")

@@ -17,22 +17,30 @@ class LearnerSettings:
         least=0,
     )
     row_tokens: int = setting(
-        0, "Length of a packed row; 0 is the longest prompt and response.", least=0
+        0, "Length of a packed row; 0 is the longest prompt and response.", least=0, most=2**21
     )
-    rows_per_device: int = setting(1, "Rows of a micro-batch on each device.", least=1)
+    rows_per_device: int = setting(1, "Rows of a micro-batch on each device.", least=1, most=2**16)
     logit_chunk: int = setting(256, "Tokens of a row whose logits exist at once.", least=1)
     remat: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
 
 
 @dataclasses.dataclass(frozen=True)
 class SamplerSettings:
-    rows: int = setting(128, "Most responses that a host decodes at once.", least=1)
+    rows: int = setting(128, "Most responses that a host decodes at once.", least=1, most=2**16)
     cache_tokens: int = setting(
-        0, "Size of a host's KV cache; 0 holds `rows` sequences of full length.", least=0
+        0,
+        "Size of a host's KV cache; 0 holds `rows` sequences of full length.",
+        least=0,
+        most=2**30,
     )
-    prefill_tokens: int = setting(512, "Most prompt tokens computed in one call.", least=1)
+    prefill_tokens: int = setting(
+        512, "Most prompt tokens computed in one call.", least=1, most=2**21
+    )
     round_tokens: int = setting(
-        16, "Most tokens decoded in one call, before finished rows are refilled.", least=1
+        16,
+        "Most tokens decoded in one call, before finished rows are refilled.",
+        least=1,
+        most=2**16,
     )
     replicas: int = setting(
         0,

@@ -5,6 +5,8 @@ from typing import Any
 
 from mage_jax.config.sections.declaring import setting
 
+_LONGEST_WAIT_SECONDS = 2**31 // 1000  # The system takes a wait in 32 bits of milliseconds.
+
 
 @dataclasses.dataclass(frozen=True)
 class GameSettings:
@@ -23,7 +25,10 @@ class GameSettings:
     )
     processes: int = setting(1, "Game-worker processes on each host.", least=1, most=256)
     timeout: float = setting(
-        600.0, "Seconds that a game worker may stay silent before the run stops.", above=0
+        600.0,
+        "Seconds that a game worker may stay silent before the run stops.",
+        above=0,
+        most=_LONGEST_WAIT_SECONDS,
     )
 
 
@@ -38,7 +43,7 @@ class PopulationSettings:
     snapshot_every: int = setting(0, "Steps between snapshots; 0 takes none.", least=0)
     capacity: int = setting(16, "Most snapshots in the population.", least=1, most=1024)
     active_snapshots: int = setting(
-        4, "Most snapshots that a step plays, and so that are on the devices.", least=1
+        4, "Most snapshots that a step plays, and so that are on the devices.", least=1, most=2**16
     )
     matchmaking: str = setting(
         "uniform",

@@ -88,22 +88,27 @@ class OptimizerSettings:
         "The optimiser, from optax; `sgd` has momentum 0.9.",
         one_of=("adamw", "adafactor", "lion", "sgd"),
     )
-    learning_rate: float = setting(1e-6, "The learning rate at its peak.", least=0)
-    warmup_steps: int = setting(0, "Steps over which it first rises linearly.", least=0)
+    learning_rate: float = setting(1e-6, "The learning rate at its peak.", least=0, most=100)
+    warmup_steps: int = setting(
+        0, "Steps over which it first rises linearly.", least=0, most=10**12
+    )
     schedule: str = setting("linear", "How it then falls.", one_of=("linear", "cosine"))
-    final_rate_share: float = setting(1.0, "Share of it left after `decay_steps`.", least=0)
+    final_rate_share: float = setting(
+        1.0, "Share of it left after `decay_steps`.", least=0, most=1000
+    )
     decay_steps: int = setting(
         0,
         "Steps over which the rate, after its warm-up, and the entropy weight fall; 0 is never.",
         least=0,
+        most=10**12,
     )
-    weight_decay: float = setting(0.01, "Decoupled weight decay.", least=0)
+    weight_decay: float = setting(0.01, "Decoupled weight decay.", least=0, most=1000)
     max_gradient_norm: float = setting(1.0, "The gradient is clipped to this norm.", above=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class WarmStartSettings:
-    steps: int = setting(0, "Supervised steps before step 1; 0 takes none.", least=0)
+    steps: int = setting(0, "Supervised steps before step 1; 0 takes none.", least=0, most=10**9)
     source: str = setting(
         SCRIPTED,
         "`scripted` for random play with the game's notes, a JSONL file of chat messages, or a work"
@@ -113,4 +118,6 @@ class WarmStartSettings:
         (), "The sorts of note that scripted play writes, equally often; by default all the game's."
     )
     batch: int = setting(64, "Meta-episodes, or lines of the file, in a step.", least=1, most=65536)
-    learning_rate: float = setting(1e-5, "Its first learning rate, which falls linearly.", above=0)
+    learning_rate: float = setting(
+        1e-5, "Its first learning rate, which falls linearly.", above=0, most=100
+    )

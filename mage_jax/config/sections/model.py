@@ -26,7 +26,9 @@ class ModelSettings:
         False, "Keep the source's architecture, but start at random with the tiny tokenizer."
     )
     tiny: TinySettings = part(TinySettings)
-    lora_rank: int = setting(0, "Rank of the LoRA adapter; 0 trains every weight.", least=0)
+    lora_rank: int = setting(
+        0, "Rank of the LoRA adapter; 0 trains every weight.", least=0, most=2**14
+    )
     lora_alpha: float = setting(16.0, "The adapter is scaled by alpha / rank.", above=0)
     thinking: bool = setting(
         True, "`enable_thinking`, for chat templates that have it; off if `rollout.constrained`."

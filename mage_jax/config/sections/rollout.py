@@ -9,7 +9,7 @@ from mage_jax.config.sections.declaring import setting
 class RolloutSettings:
     groups: int = setting(16, "Groups played in a step.", least=1, most=65536)
     group_size: int = setting(8, "Meta-episodes in a group.", least=1, most=4096)
-    episodes: int = setting(3, "Episodes in a meta-episode.", least=1, most=100)
+    episodes: int = setting(3, "Episodes in a meta-episode.", least=1, most=10**5)
     memory: str = setting(
         "both",
         "What later episodes see of earlier ones.",
@@ -55,7 +55,7 @@ class RolloutSettings:
 class EvalSettings:
     every: int = setting(0, "Steps between evaluations; 0 evaluates only at the end.", least=0)
     opponents: tuple[str, ...] = setting((), "Held-out opponents, scored beside the training pool.")
-    episodes: int = setting(0, "Episodes to play; 0 is as in training.", least=0, most=100)
+    episodes: int = setting(0, "Episodes to play; 0 is as in training.", least=0, most=10**5)
     tasks: int = setting(
         128, "Tasks for each opponent and seat, where they are not enumerated.", least=2, most=10**6
     )

@@ -10,7 +10,6 @@ from typing import Any
 from mage_jax import seeds
 from mage_jax.config.sections.learning import LossSettings
 from mage_jax.devices import hosts
-from mage_jax.errors import Stopped
 from mage_jax.learning import loss, update
 from mage_jax.learning.learner import Learner
 from mage_jax.learning.minibatches import minibatches
@@ -19,11 +18,13 @@ from mage_jax.population.membership import Population
 from mage_jax.session import resuming
 from mage_jax.session.opening import Session
 from mage_jax.session.runner import RolloutRunner
+from mage_jax.session.saving import saving_if_cut_short
 from mage_jax.session.warm_start.sources import Source
 from mage_jax.workdir import logs, storage
 from mage_jax.workdir.checkpoints import CheckpointStore
 
 _LOG = logging.getLogger(__name__)
+_NAMING = "step %d of the warm start"
 
 
 def warm_start(
@@ -44,21 +45,18 @@ def warm_start(
             if step and step not in store.steps():
                 store.save(step, resuming.stored_arrays(learner.state), Population().to_json())
 
-        try:
+        with saving_if_cut_short(learner, store, save, _NAMING):
             while step < steps:
                 runner.check_stop()
                 row = _take_step(session, runner, source, learner, step + 1)
                 step += 1
-                check_lock()
-                if hosts.is_leader():
-                    storage.append(workdir.warm_start_metrics, logs.to_line(row))
-                    _LOG.info("warm start %d/%d | loss %.3g", step, steps, row["loss"])
+                with hosts.failing_together(Exception):
+                    check_lock()
+                    if hosts.is_leader():
+                        storage.append(workdir.warm_start_metrics, logs.to_line(row))
+                        _LOG.info("warm start %d/%d | loss %.3g", step, steps, row["loss"])
                 if step % settings.checkpoint.every == 0 or step == steps:
                     save()
-        except Stopped:
-            save()
-            _LOG.info("Stopped after step %d of the warm start. The same command resumes.", step)
-            raise
 
 
 def _resume(session: Session, store: CheckpointStore) -> tuple[int, Learner]:
@@ -67,7 +65,7 @@ def _resume(session: Session, store: CheckpointStore) -> tuple[int, Learner]:
         placement.learner, loss=LossSettings(), temperature=1.0, objective=loss.likelihood
     )
     layout = update.state_layout(spec, optimizer)
-    step, state, _ = resuming.restore_newest(store, layout, "step %d of the warm start")
+    step, state, _ = resuming.restore_newest(store, layout, _NAMING)
     state = state or update.initial_state(spec, optimizer, weights.untrained())
     constants = weights.supervised_constants()
     return step, Learner(spec, optimizer, placement.rows, state, constants)
