@@ -35,7 +35,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = self.server.commits[commit]
         hashes = {name: hashlib.sha1(contents).hexdigest() for name, contents in files.items()}
-        if kind == "resolve" and file[0] in self.refused:
+        if kind == "resolve" and file[0] in self.server.refused:
             return self.answer(403)
         if kind == "resolve":
             headers = {"X-Repo-Commit": commit, "ETag": hashes[file[0]]}
