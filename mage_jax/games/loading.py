@@ -17,6 +17,8 @@ BUILT_IN = {
     "kuhn3": "mage_jax.games.kuhn.three_seats:ThreeSeatKuhn",
     "signals": "mage_jax.games.signals:Signals",
     "prisoners_dilemma": "mage_jax.games.dilemma:PrisonersDilemma",
+    "roshambo": "mage_jax.games.roshambo:Roshambo",
+    "bandit": "mage_jax.games.bandit:Bandit",
     "leduc": "mage_jax.games.leduc:Leduc",
     "connect_four": "mage_jax.games.connect_four:ConnectFour",
     "open_spiel": "mage_jax.games.openspiel.any_game:AnySpielGame",

@@ -1,0 +1,30 @@
+"""The tiny model learns a bandit algorithm: five Bernoulli arms, and 100 pulls.
+
+    mage-jax train --config=bandit_tiny --workdir=runs/bandit
+    mage-jax eval --config=bandit_tiny --policy=thompson
+
+Its prompt holds each earlier pull and what it paid, and nothing else. It needs two CPU cores and no
+download; docs/benchmarks.md has the scores.
+"""
+
+from ml_collections import ConfigDict
+
+import mage_jax
+
+
+def get_config() -> ConfigDict:
+    config = mage_jax.get_config("tiny")
+    config.steps = config.optimizer.decay_steps = 300
+    config.game.name = "bandit"
+    config.population.opponents = ()
+
+    config.rollout.update(episodes=100, groups=8, group_size=4, prompt_tokens=108)
+    config.prompts.update(rules="{rules}", heading="")  # A pull is then one token of the prompt.
+    config.credit.update(objective="cumulative", episode_discount=0.9, per_episode_baselines=True)
+    config.loss.update(entropy_weight=0.1, final_entropy_share=0.1)
+
+    config.learner.update(minibatch_turns=800, row_tokens=208, rows_per_device=2)
+    config.sampler.update(rows=32, cache_tokens=131072)
+    config.transcripts.groups = 2
+    config.eval.update(tasks=1000, memory_control=False)
+    return config
