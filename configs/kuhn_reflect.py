@@ -27,6 +27,8 @@ def get_config(variant: str = "") -> ConfigDict:
 
     # The warm start teaches the tags, so the prompts need not spend tokens on explaining them.
     config.prompts.update(system="You play cards.", action="", reflection="Write a note.")
+    if variant:
+        config.prompts.update(system="", heading="")
     return config
 
 
@@ -49,7 +51,7 @@ def _tiny() -> ConfigDict:
     config = mage_jax.get_config("kuhn_tiny")
     config.steps = config.optimizer.decay_steps = config.eval.every = 400
     config.warm_start.update(steps=150, batch=256, learning_rate=3e-3)
-    config.rollout.update(groups=128, prompt_tokens=48, response_tokens=8)
+    config.rollout.update(groups=128, prompt_tokens=48, response_tokens=10)
     config.loss.text_entropy_share = 0.02
     # A note has no episode signal, so for it the episode advantage is only noise.
     config.credit.step_weight = 4.0

@@ -1,6 +1,7 @@
 """The starting model on this machine's devices, and the policies that are made from it."""
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +47,10 @@ def make_spec(settings: Settings, games: Mapping[str, LoadedGame], files: ModelF
             endings = (turn.view for turn in probed if turn.kind == "reflect")
             sorts = settings.warm_start.notes
             notes = {note for view in endings for note in scripted_notes(each.game, view, sorts)}
-            words += sorted(notes - {""})[:_MOST_ACTION_TOKENS]
+            # With a note's first word as a token of its own, the model chooses what to write about
+            # apart from what it then says, as a pretrained one does.
+            parts = {part for note in notes for part in re.split("(?<= )", note, maxsplit=1)}
+            words += sorted(parts - {""})[:_MOST_ACTION_TOKENS]
     return random_spec(model, lines, words)
 
 
