@@ -21,7 +21,7 @@ from mage_jax.models.decoder import Variables
 from mage_jax.population.matchmaking import training_matchups
 from mage_jax.population.pool import named_opponents
 from mage_jax.rollout.contestants import AGENT
-from mage_jax.rollout.records import MetaEpisode
+from mage_jax.rollout.records import Matchup, MetaEpisode
 from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.session.opening import open_session
 from mage_jax.session.run import TrainingRun, open_run
@@ -84,12 +84,14 @@ def take_step(run: TrainingRun) -> Step:
         run.take_snapshot()
         pool = run.population.fill(dict.fromkeys(named_opponents(settings, held_out=False), 1.0))
         policies = run.session.policies.load([AGENT, *pool], run.learner.state.trained)
-        play = functools.partial(_play, run, policies)
-        first_draw = play(range(settings.rollout.groups), 0)
+        options = SamplingOptions(settings.rollout.temperature)
+        steps = [_matchups(run, step + n) for n in range(settings.rollout.lookahead + 1)]
+        first_draw, head_start = run.runner.play_ahead(steps, run.head_start, policies, options)
         usage, waited = run.runner.usage, run.runner.workers.seconds_waited
     with timed("credit"), hosts.failing_together(Exception):
-        played, credits, redrawn = credit_with_redraws(first_draw, play, settings.credit)
-        del policies, play
+        replay = functools.partial(_replay, run, policies, options)
+        played, credits, redrawn = credit_with_redraws(first_draw, replay, settings.credit)
+        del policies, replay
         population = run.population.record(first_draw)
         order = seeds.derive(settings.seed, "minibatches", step)
         examples = make_examples(played, credits, settings.loss.on_reflections, order)
@@ -100,7 +102,7 @@ def take_step(run: TrainingRun) -> Step:
     with timed("update"), caching_programs():
         row = run.learner.learn(batches, rates_at(step, settings))
     # Nothing may come in between: a failure from here on saves the weights as those of `run.step`.
-    run.step, run.population = step, population
+    run.step, run.population, run.head_start = step, population, head_start
     with timed("logging"), hosts.failing_together(Exception):
         run.check_lock()
         row |= metrics.play_metrics(played, credits)
@@ -115,17 +117,20 @@ def take_step(run: TrainingRun) -> Step:
     return Step(played, batches, row)
 
 
-def _play(
+def _matchups(run: TrainingRun, step: int, attempt: int = 0) -> list[Matchup]:
+    return training_matchups(run.session.games, run.population.fill, step, attempt)
+
+
+def _replay(
     run: TrainingRun,
     policies: Mapping[str, Variables],
+    options: SamplingOptions,
     groups: Collection[int],
     attempt: int,
 ) -> list[MetaEpisode]:
-    """Plays these groups of the next step."""
-    settings = run.session.settings
-    matchups = training_matchups(run.session.games, run.population.fill, run.step + 1, attempt)
-    chosen = [matchup for matchup in matchups if matchup.group in groups]
-    return run.runner.play(chosen, policies, SamplingOptions(settings.rollout.temperature))
+    """Plays these groups of the next step afresh."""
+    chosen = [each for each in _matchups(run, run.step + 1, attempt) if each.group in groups]
+    return run.runner.play(chosen, policies, options)
 
 
 def _call_back(callback: Callback, run: TrainingRun, row: Mapping[str, float]) -> bool:

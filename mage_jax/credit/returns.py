@@ -21,8 +21,9 @@ def turn_returns(meta: MetaEpisode, credit: CreditSettings) -> list[float]:
     ends before the agent moves counts as if it had one turn.
     """
     returns, running = [], 0.0
+    turns_of = meta.turns_by_episode()
     for episode, signal in reversed(_by_episode(meta, credit).items()):
-        turns = [turn for turn in meta.turns if turn.episode == episode]
+        turns = turns_of[episode]
         moved = any(turn.kind == "play" for turn in turns)
         paid_by_turn = credit.objective == "cumulative" and moved
         running = (0.0 if paid_by_turn else signal) + credit.episode_discount * running

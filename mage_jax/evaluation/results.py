@@ -13,10 +13,10 @@ from rich.table import Table
 
 from mage_jax.games.protocol import Yardsticks
 from mage_jax.rollout.endpoints import ApiUsage
+from mage_jax.rollout.records import MOST_EPISODES_SHOWN, reported_episodes
 
 WHOLE_POOL = "all"  # The opponent's name in rows for the whole weighted training pool.
 _EPISODES_IN_A_TABLE = 3  # With their standard errors, so many fit in 80 columns.
-_MOST_EPISODES_SHOWN = 12
 _OPTIONAL = ("games", "api_usage")  # JSON has these only where they hold something.
 _TURN_SHARES = {
     "invalid_share": "invalid turns %",
@@ -77,6 +77,8 @@ class Total:
 class Evaluation:
     """`rows` pool the seats; `seat_rows` repeat them for each seat of a game with several.
 
+    Beyond 100 episodes, only the whole pool's `rows` have every episode. The others have a few.
+
     Attributes:
       games: The evaluation of each game of `game.mixture`, by label. The rest is the main game's.
       api_usage: What all of them used of models behind an API, if any played.
@@ -112,9 +114,7 @@ class Evaluation:
 
     def _parts(self) -> list[RenderableType]:
         last = max(row.episode for row in self.rows)
-        shown = list(range(1, last + 1))
-        if last > _MOST_EPISODES_SHOWN:
-            shown = sorted({1, 2, last // 4, last // 2, 3 * last // 4, last})
+        shown = reported_episodes(last, MOST_EPISODES_SHOWN)
         starts = range(0, len(shown), _EPISODES_IN_A_TABLE)
         parts: list[RenderableType] = [
             self._table(shown[start : start + _EPISODES_IN_A_TABLE]) for start in starts

@@ -15,7 +15,7 @@ from mage_jax.games.loading import load_opponent
 from mage_jax.games.protocol import AdaptiveOpponent, Game, Outcome
 from mage_jax.population.pool import Pool
 from mage_jax.rollout.contestants import NOBODY, Contestant, LanguageModel, Lineup, Model, Script
-from mage_jax.rollout.records import MetaEpisode, Turn
+from mage_jax.rollout.records import MetaEpisode, Turn, reported_episodes
 
 _MOST_LINEUPS = 16  # With three seats or more; beyond that, each task draws its own.
 
@@ -27,6 +27,7 @@ class _Result:
     trial: Trial
     outcomes: Sequence[Outcome]
     turns: Mapping[int, Sequence[Turn]]  # By episode.
+    first_success: float  # Its episode, or infinity.
     weight: float
     paired: Sequence[Outcome] = ()  # For a sampled control, the outcomes with the right memory.
 
@@ -85,8 +86,12 @@ def score(
         for name, mix in mixes.items():
             results = _select(own, mix, seat)
             met = (each for result in results for each in result.trial.matchup.opponents)
-            control = _select(borrowed, mix, seat) if _all_scripted(met) else []
-            rows += [_row(name, n, seat, results, control, contest) for n in range(1, episodes + 1)]
+            control = collections.defaultdict(list)
+            for each in _select(borrowed, mix, seat) if _all_scripted(met) else ():
+                control[len(each.trial.matchup.memory) + 1].append(each)
+            whole = name == WHOLE_POOL and seat is None
+            numbers = range(1, episodes + 1) if whole else reported_episodes(episodes)
+            rows += [_row(name, n, seat, results, control[n], contest) for n in numbers]
         return tuple(rows)
 
     yardsticks = None
@@ -123,10 +128,10 @@ def _by_lineup(
     results = collections.defaultdict(list)
     for trial, meta in zip(trials, played, strict=True):
         paired = () if trial.origin is None else originals[trial.origin].outcomes
-        turns = collections.defaultdict(list)
-        for turn in meta.turns:
-            turns[turn.episode].append(turn)
-        results[trial.lineup].append(_Result(trial, meta.outcomes, turns, trial.weight, paired))
+        successes = (number for number, each in enumerate(meta.outcomes, 1) if each.success)
+        first, turns = next(successes, math.inf), meta.turns_by_episode()
+        result = _Result(trial, meta.outcomes, turns, first, trial.weight, paired)
+        results[trial.lineup].append(result)
     return results
 
 
@@ -162,8 +167,7 @@ def _row(
         return mean([r.sample(holds(turn)) for r in results for turn in r.turns.get(episode, ())])
 
     scores = measure(lambda outcome: outcome.score)
-    passes = [r.sample(any(each.success for each in r.outcomes[:episode])) for r in results]
-    controls = [each for each in controls if len(each.trial.matchup.memory) == episode - 1]
+    passes = [result.sample(result.first_success <= episode) for result in results]
     borrowed = [each.sample(each.outcomes[0].score) for each in controls]
     own, control = mean(scores), mean(borrowed)
     gains = [

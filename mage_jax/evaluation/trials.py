@@ -12,7 +12,7 @@ from mage_jax.games.protocol import Game, has_tasks
 from mage_jax.population.matchmaking import episode_starts
 from mage_jax.population.pool import Pool, draw_lineups
 from mage_jax.rollout.contestants import Contestant, LanguageModel, Lineup, lineup_name
-from mage_jax.rollout.records import Matchup, Memory, MetaEpisode
+from mage_jax.rollout.records import Matchup, Memory, MetaEpisode, reported_episodes
 
 Play = Callable[[Sequence[Matchup]], list[MetaEpisode]]
 Mix = Mapping[Lineup | None, float]  # Weights of `Trial.lineup`, which sum to 1.
@@ -138,7 +138,9 @@ class _Donors:
         for trial, meta in zip(trials, played, strict=True):
             if trial.lineup in mix:
                 self._by_seat[trial.matchup.seat].append((meta, trial))
-        self._counts = range(1, len(trials[0].matchup.starts))
+        self._counts = [
+            number - 1 for number in reported_episodes(len(trials[0].matchup.starts))[1:]
+        ]
         self._bounds: dict[int, list[float]] = {}
         self._rng = random.Random(0)
         self.exact = all(trial.exact for each in self._by_seat.values() for _, trial in each)
@@ -177,9 +179,9 @@ def _with_memory(meta: MetaEpisode, memory: Memory, replay: bool) -> Matchup:
 
     To `replay` the earlier ones brings the opponents to where they were.
     """
-    count = len(memory)
+    count, turns = len(memory), meta.turns_by_episode() if replay else {}
     replayed = tuple(
-        tuple(turn.action for turn in meta.turns if (turn.episode, turn.kind) == (number, "play"))
+        tuple(turn.action for turn in turns[number] if turn.kind == "play")
         for number in range(1, count + 1 if replay else 0)
     )
     starts = meta.matchup.starts[count - len(replayed) : count + 1]

@@ -10,6 +10,7 @@ from typing import Any
 
 from mage_jax.evaluation.results import WHOLE_POOL
 from mage_jax.report.runs import Estimate, JsonObject, RecordedRun, Variant, by_episode, estimate
+from mage_jax.rollout.records import MOST_EPISODES_SHOWN, reported_episodes
 
 Trace = dict[str, Any]
 Series = Mapping[int, JsonObject]  # Named values by step.
@@ -36,6 +37,7 @@ _HEALTH = {
     "invalid_share": "Share of invalid responses",
     "cut_off_share": "Share of responses cut off",
     "memory_dropped_share": "Share of prompts that dropped memory",
+    "staleness": "Steps between drawing a token and learning from it",
     "time/step": "Seconds a step",
     "speed/tokens_per_second": "Tokens a second",
     "speed/mfu": "Model FLOPs utilisation",
@@ -116,6 +118,7 @@ def training(variants: Sequence[Variant]) -> list[Chart]:
     trained = [[_snapshots_as_one(run.metrics) for run in variant.runs] for variant in variants]
     families = [
         ("Training score", "score/", trained),
+        ("Training score, summed over episodes", "total_score", trained),
         ("Training success", "success/", trained),
         ("Training score against", "opponent/", trained),
     ]
@@ -128,7 +131,8 @@ def training(variants: Sequence[Variant]) -> list[Chart]:
     for title, prefix, sources in families:
         names = (name for each in sources for run in each for row in run.values() for name in row)
         keys = [name for name in dict.fromkeys(names) if name.startswith(prefix)]
-        labels = [key.removeprefix(prefix).replace("episode_", "episode ") for key in keys]
+        keys = _without_crowded_episodes(keys, prefix)
+        labels = [key.removeprefix(prefix).replace("episode_", "episode ") or "all" for key in keys]
         width = _bin_width(sources, _SCORE_POINTS)
         note = f"Each point is the mean of {width} steps." * (width > 1)
         if len(variants) == 1:
@@ -141,6 +145,14 @@ def training(variants: Sequence[Variant]) -> list[Chart]:
             heading = f"{title} {label}" if prefix == "opponent/" else f"{title}, {label}"
             charts.append(Chart(heading, _curves(lines, width), note=note))
     return [chart for chart in charts if chart.traces]
+
+
+def _without_crowded_episodes(keys: list[str], prefix: str) -> list[str]:
+    """`keys`, of which those for the episodes of a long meta-episode are cut down to a few."""
+    stem = f"{prefix}episode_"
+    numbers = {key: int(key.removeprefix(stem)) for key in keys if key.startswith(stem)}
+    shown = reported_episodes(max(numbers.values(), default=0), MOST_EPISODES_SHOWN)
+    return [key for key in keys if key not in numbers or numbers[key] in shown]
 
 
 def health(variants: Sequence[Variant]) -> tuple[list[Chart], list[str]]:

@@ -6,6 +6,7 @@ import dataclasses
 from mage_jax.evaluation.results import WHOLE_POOL
 from mage_jax.population.pool import fixed_part, parse_pool
 from mage_jax.report.runs import Estimate, JsonObject, Variant, by_episode
+from mage_jax.rollout.records import MOST_EPISODES_SHOWN, reported_episodes
 
 _LAST_EPISODE = {"success": "", "pass_at_k": "", "gain": "gain_stderr"}
 
@@ -51,7 +52,7 @@ def _table(variant: Variant, game: str, evaluations: list[JsonObject]) -> Oppone
     pool = fixed_part(parse_pool(variant.runs[0].fields.get(field, ())))
     shares = {WHOLE_POOL: 1.0} | {opponent.name: share for opponent, share in pool.items()}
     played = [row for evaluation in evaluations for row in evaluation["rows"]]
-    episodes = sorted({row["episode"] for row in played})
+    episodes = reported_episodes(max(row["episode"] for row in played), MOST_EPISODES_SHOWN)
     rows = []
     for name in dict.fromkeys(row["opponent"] for row in played):
         last = {

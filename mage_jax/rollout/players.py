@@ -20,7 +20,8 @@ from mage_jax.games.protocol import (
     ready,
 )
 from mage_jax.rollout import parsing
-from mage_jax.rollout.prompts import Prompt, Prompter, encode_prompt
+from mage_jax.rollout.prompts import Asking, Prompter
+from mage_jax.rollout.recall import Recall
 from mage_jax.rollout.records import (
     ChatRequest,
     ChatResponse,
@@ -42,7 +43,10 @@ class Player(abc.ABC):
     """Fills one seat for one meta-episode. Only a language model has `turns` and `memory`."""
 
     turns: Sequence[Turn] = ()
-    memory: Memory = ()
+
+    @property
+    def memory(self) -> Memory:
+        return ()
 
     @abc.abstractmethod
     def act(self, episode: Episode, seat: int) -> Playing[None]:
@@ -118,16 +122,24 @@ class ModelPlayer(Player):
     seed: int
     prompter: Prompter
     replies: ReplyFormat
-    memory: Memory = ()
+    first_memory: Memory = ()
     turns: list[Turn] = dataclasses.field(default_factory=list)
     _paid: float = 0.0
     _failed: bool = False
 
+    def __post_init__(self) -> None:
+        replies = self.replies
+        self._recall = Recall(self.prompter, replies.codec, replies.rollout, self.first_memory)
+
+    @property
+    def memory(self) -> Memory:
+        return tuple(self._recall.episodes)
+
     def act(self, episode: Episode, seat: int) -> Playing[None]:
         """Takes one turn, which changes nothing if the response holds no legal action."""
         view = episode.view(seat)
-        prompt = self.prompter.play(self.memory, view, after_invalid=self._failed)
-        turn = yield from self._ask("play", view, prompt, self.replies.ask_action(view.actions))
+        asking: Asking = "retry" if self._failed else "play"
+        turn = yield from self._ask(asking, view, self.replies.ask_action(view.actions))
         action = self._read_action(turn, view.actions)
         if action is not None:
             listed = view.actions
@@ -141,14 +153,14 @@ class ModelPlayer(Player):
         """Credits the latest turn with all of the episode's `reward` that is not yet paid."""
         if reward != self._paid and self.turns and self.turns[-1].kind == "play":
             turn = self.turns[-1]
-            if turn.episode == len(self.memory) + 1:
+            if turn.episode == len(self._recall.episodes) + 1:
                 self.turns[-1] = dataclasses.replace(turn, reward=turn.reward + reward - self._paid)
                 self._paid = reward
 
     def remember(self, view: View) -> Playing[None]:
         """Adds a finished episode to memory, with a reflection if the memory mode has them."""
         note = (yield from self._reflect(view)) if self.replies.rollout.reflects else None
-        self.memory = (*self.memory, Recollection(view.events, note))
+        self._recall.add(Recollection(view.events, note))
         self._paid, self._failed = 0.0, False
 
     def respond(self, request: Request, kind: TurnKind, view: View) -> Playing[Response]:
@@ -156,21 +168,26 @@ class ModelPlayer(Player):
         return (yield request)
 
     def _reflect(self, view: View) -> Playing[str]:
-        prompt = self.prompter.reflect(self.memory, view)
-        turn = yield from self._ask("reflect", view, prompt, self.replies.ask_note())
+        turn = yield from self._ask("reflect", view, self.replies.ask_note())
         note = self._read_note(turn)
         self.turns.append(self._judge(turn, invalid=note is None))
         return (note or "")[: self.replies.rollout.note_characters]
 
-    def _ask(self, kind: TurnKind, view: View, prompt: Prompt, segments: Segments) -> Playing[Turn]:
-        number = len(self.memory) + (1 if kind == "play" else 2)
-        limit = self.replies.rollout.prompt_tokens
-        tokens, dropped = encode_prompt(prompt, self.replies.codec, limit)
-        seed = seeds.derive(self.seed, number, len(self.turns))
+    def _ask(self, asking: Asking, view: View, segments: Segments) -> Playing[Turn]:
+        number, kind, anchor, seed = self._next_turn(asking, view)
+        _, tokens, dropped = self._recall.prompt(asking, view)
         request = Request(tokens, self.policy, seed, segments)
         response = yield from self.respond(request, kind, view)
-        anchor = view.anchor if kind == "play" else kind
         return Turn(number, kind, anchor, request, response, dropped=dropped)
+
+    def _next_turn(self, asking: Asking, view: View) -> tuple[int, TurnKind, str, int]:
+        """Its episode, kind and anchor, and the seed of its response."""
+        reflecting = asking == "reflect"
+        number = len(self._recall.episodes) + (2 if reflecting else 1)
+        seed = seeds.derive(self.seed, number, len(self.turns))
+        if reflecting:
+            return number, "reflect", "reflect", seed
+        return number, "play", view.anchor, seed
 
     def _read_action(self, turn: Turn, actions: Sequence[str]) -> str | None:
         return self.replies.read_action(turn.response, actions)
@@ -210,15 +227,13 @@ class EndpointPlayer(ModelPlayer):
     Nothing holds that model to the listed actions, so under any protocol a reply can be invalid.
     """
 
-    def _ask(self, kind: TurnKind, view: View, prompt: Prompt, segments: Segments) -> Playing[Turn]:
-        number = len(self.memory) + (1 if kind == "play" else 2)
-        _, dropped = encode_prompt(prompt, self.replies.codec, self.replies.rollout.prompt_tokens)
-        blocks = prompt.without_oldest(dropped).blocks()
-        message = parsing.without_turn_marks("".join(block + "\n" for block in blocks))
-        seed = seeds.derive(self.seed, number, len(self.turns))
+    def _ask(self, asking: Asking, view: View, segments: Segments) -> Playing[Turn]:
+        number, kind, anchor, seed = self._next_turn(asking, view)
+        prompt, _, dropped = self._recall.prompt(asking, view)
+        message = parsing.without_turn_marks("".join(block + "\n" for block in prompt.blocks()))
         reply: ChatResponse = yield ChatRequest(self.policy, prompt.system, message, seed)
         request, response = Request((), self.policy, seed, ()), Response(cut_off=reply.cut_off)
-        anchor, chat = view.anchor if kind == "play" else kind, (message, reply.text)
+        chat = (message, reply.text)
         return Turn(number, kind, anchor, request, response, dropped=dropped, chat=chat)
 
     def _read_action(self, turn: Turn, actions: Sequence[str]) -> str | None:

@@ -8,16 +8,20 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.errors import UserError, origin
 from mage_jax.games.protocol import Game, View
-from mage_jax.rollout.records import Memory
+from mage_jax.rollout.records import Memory, Recollection
 from mage_jax.rollout.wording import spelt_out
 from mage_jax.tokens.chat import Codec
 from mage_jax.tokens.requests import Tokens
 from mage_jax.user_code import import_function
+
+Asking = Literal["play", "retry", "reflect"]
+Entry = tuple[str, ...]  # The blocks of one earlier episode.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Prompt:
     """
 
     rules: str
-    memory: tuple[tuple[str, ...], ...]
+    memory: tuple[Entry, ...]
     heading: str
     events: tuple[str, ...]
     ending: tuple[str, ...]
@@ -56,37 +60,51 @@ class Prompter:
         self._wording = spelt_out(prompts, rollout, game.seats)
         self._rules = self._wording.rules.format(rules=game.rules.strip())
         self._system = self._wording.system.format(rules=game.rules.strip())
+        self._asking = {
+            "play": _some(self._wording.action),
+            "retry": _some(self._wording.retry, self._wording.action),
+            "reflect": _some(self._wording.reflection),
+        }
         self._builder = None
         if prompts.builder:
             self._builder = import_function(prompts.builder, "prompts.builder")
 
     def play(self, memory: Memory, view: View, after_invalid: bool = False) -> Prompt:
         """The prompt that asks for an action."""
-        retry = self._wording.retry if after_invalid else ""
-        return self._word("play", memory, view, _some(retry, self._wording.action))
+        kind: Asking = "retry" if after_invalid else "play"
+        return self.word(kind, view, memory, self.entries(memory))
 
     def reflect(self, memory: Memory, view: View) -> Prompt:
         """The prompt that asks for a note about the episode that ended in `view`."""
-        return self._word("reflect", memory, view, _some(self._wording.reflection))
+        return self.word("reflect", view, memory, self.entries(memory))
 
-    def _word(self, kind: str, memory: Memory, view: View, asking: Sequence[str]) -> Prompt:
-        wording, earlier = self._wording, []
-        memory = memory if self._memory != "none" else ()
-        for number, past in enumerate(memory, start=1):
+    def entries(self, memory: Sequence[Recollection], first: int = 0) -> list[Entry]:
+        """The blocks of each episode of `memory` from index `first` on."""
+        wording, entries = self._wording, []
+        for number, past in enumerate(memory[first:] if self._memory != "none" else (), first + 1):
             events = past.events if self._memory != "reflection" else ()
             note = (
                 "" if past.note is None else wording.memory.format(note=past.note, episode=number)
             )
-            earlier.append((*_some(wording.heading.format(episode=number)), *events, *_some(note)))
-        number = len(earlier) + 1
-        asked = (each.format(actions=", ".join(view.actions), episode=number) for each in asking)
-        heading, ending = wording.heading.format(episode=number), _some(view.situation, *asked)
-        prompt = Prompt(
-            self._rules, tuple(earlier), heading, tuple(view.events), ending, self._system
-        )
+            entries.append((*_some(wording.heading.format(episode=number)), *events, *_some(note)))
+        return entries
+
+    def word(
+        self, asking: Asking, view: View, memory: Sequence[Recollection], shown: Sequence[Entry]
+    ) -> Prompt:
+        """The prompt for the episode after `memory`, of which it holds the entries `shown`."""
+        memory = memory if self._memory != "none" else ()
+        number, actions = len(memory) + 1, ", ".join(view.actions)
+        asked = (each.format(actions=actions, episode=number) for each in self._asking[asking])
+        heading = self._wording.heading.format(episode=number)
+        ending = _some(view.situation, *asked)
+        prompt = Prompt(self._rules, tuple(shown), heading, view.events, ending, self._system)
+        kind = "reflect" if asking == "reflect" else "play"
         return self._build(prompt, kind, view, memory) if self._builder else prompt
 
-    def _build(self, prompt: Prompt, kind: str, view: View, memory: Memory) -> Prompt:
+    def _build(
+        self, prompt: Prompt, kind: str, view: View, memory: Sequence[Recollection]
+    ) -> Prompt:
         """What the user's builder makes of `prompt`, with any lists in it as tuples."""
         assert self._builder
         name = f"prompts.builder '{self._wording.builder}'"

@@ -1,5 +1,6 @@
 """The values that pass between matchmaking, the game workers, credit and the learner."""
 
+import collections
 import dataclasses
 from typing import Literal
 
@@ -18,6 +19,7 @@ class Recollection:
 
 
 Memory = tuple[Recollection, ...]
+MOST_EPISODES_SHOWN = 12  # In a table or a chart's legend.
 TurnKind = Literal["play", "reflect"]
 
 
@@ -110,3 +112,17 @@ class MetaEpisode:
     turns: tuple[Turn, ...]
     outcomes: tuple[Outcome, ...]
     memory: Memory
+
+    def turns_by_episode(self) -> dict[int, list[Turn]]:
+        """The turns of each episode, by its number. One without any has an empty list."""
+        turns = collections.defaultdict(list)
+        for turn in self.turns:
+            turns[turn.episode].append(turn)
+        return turns
+
+
+def reported_episodes(episodes: int, most: int = 100) -> list[int]:
+    """The episodes that get figures of their own: all, or if there are over `most`, a few."""
+    if episodes <= most:
+        return list(range(1, episodes + 1))
+    return sorted({1, 2, episodes // 4, episodes // 2, 3 * episodes // 4, episodes})

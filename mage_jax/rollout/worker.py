@@ -20,6 +20,7 @@ from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.errors import RunError, UserError
 from mage_jax.games.loading import load_game
+from mage_jax.rollout.lookahead import Answers, replaying
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
 from mage_jax.rollout.players import Playing
 from mage_jax.rollout.records import ChatRequest, ChatResponse, Matchup, MetaEpisode
@@ -42,10 +43,17 @@ class WorkerSetup:
 
 @dataclasses.dataclass(frozen=True)
 class Delivery:
-    """Matchups to start and responses to go on with, keyed by the meta-episode's number."""
+    """Matchups to start and responses to go on with, keyed by the meta-episode's number.
+
+    Attributes:
+      earlier: What earlier steps have drawn for some of those matchups.
+      last: Whether every meta-episode still in progress is to be given up.
+    """
 
     matchups: dict[int, Matchup] = dataclasses.field(default_factory=dict)
     responses: dict[int, Response | ChatResponse] = dataclasses.field(default_factory=dict)
+    earlier: dict[int, Answers] = dataclasses.field(default_factory=dict)
+    last: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +85,8 @@ class Worker:
         reply = Reply()
         for key, matchup in delivery.matchups.items():
             self._playing[key] = self._runners[matchup.game].play(matchup)
+        for key, answers in delivery.earlier.items():
+            self._playing[key] = replaying(self._playing[key], answers)
         steps: Iterable = (dict.fromkeys(delivery.matchups) | delivery.responses).items()
         for key, response in steps:
             try:
@@ -84,6 +94,8 @@ class Worker:
             except StopIteration as stop:
                 reply.finished[key] = stop.value
                 del self._playing[key]
+        if delivery.last:
+            self._playing.clear()
         return reply
 
 

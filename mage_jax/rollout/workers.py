@@ -8,16 +8,25 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
+from typing import Protocol
 
 from mage_jax.config.sections.games import ApiSettings
 from mage_jax.errors import RunError
 from mage_jax.rollout.endpoints import Endpoints
-from mage_jax.rollout.records import ChatResponse, Matchup, MetaEpisode
+from mage_jax.rollout.lookahead import Answer, HeadStart, Lookahead
+from mage_jax.rollout.records import Matchup, MetaEpisode
 from mage_jax.rollout.worker import Delivery, Reply, WorkerSetup
 from mage_jax.tokens.requests import Request, Response
 
-# Takes the new requests, works for a round, and returns the responses that it finished.
-SampleRound = Callable[[Mapping[int, Request]], Mapping[int, Response]]
+
+class Sampling(Protocol):
+    """What the games need of a sampler."""
+
+    def round(self, requests: Mapping[int, Request]) -> Mapping[int, Response]:
+        """Takes the new requests, works for a round, and returns the responses that it finished."""
+
+    def begun(self) -> Mapping[int, Response]:
+        """What has been drawn so far for each request that has no response yet."""
 
 
 class _WorkerProcess:
@@ -75,54 +84,72 @@ class GameWorkers:
         self.seconds_waited = 0.0
         self.endpoints = Endpoints(api or ApiSettings())
         self._workers = [_WorkerProcess(setup) for _ in range(setup.game.processes)]
+        self._owners: dict[int, int] = {}  # The worker of each meta-episode that has started.
 
     def play(
         self,
         matchups: Sequence[Matchup],
-        sample_round: SampleRound,
+        sampler: Sampling,
         stopping: Callable[[], bool] = lambda: False,
+        ahead: Lookahead | None = None,
     ) -> list[MetaEpisode] | None:
         """Plays every matchup, or returns None once `stopping`, after which no more can be played.
 
         Two deliveries are always under way, so the responses of round r come back as requests in
         round r + 2, and the games run while the sampler works. Nothing depends on the clock or on
         the number of processes.
+
+        Args:
+          ahead: Later steps' matchups, which fill the sampler and are left unfinished.
         """
-        self.seconds_waited = 0.0
-        owner = [matchup.group % len(self._workers) for matchup in matchups]
-        numbered = list(enumerate(matchups))
-        half = (len(numbered) + 1) // 2
-        self._deliver(owner, matchups=dict(numbered[:half]))
-        self._deliver(owner, matchups=dict(numbered[half:]))
+        ahead, self.seconds_waited, self._owners = ahead or Lookahead(), 0.0, {}
+        numbered, half = list(enumerate(matchups)), (len(matchups) + 1) // 2
+        self._deliver(dict(numbered[:half]), {}, ahead.earlier)
+        self._deliver(dict(numbered[half:]), {}, ahead.earlier)
         finished: dict[int, MetaEpisode] = {}
-        while len(finished) < len(matchups):
+        unfinished = set(range(len(matchups)))
+        while unfinished:
             if stopping():
                 return None
             reply = self._collect()
             finished |= reply.finished
+            unfinished.difference_update(reply.finished)
+            ahead.note_requests(reply.requests)
             requests = self.endpoints.take(dict(sorted(reply.requests.items())))
-            responses: dict[int, Response | ChatResponse] = dict(sample_round(requests))
-            responses |= self.endpoints.answers(stopping)
-            self._deliver(owner, responses=responses)
-        self._collect()  # The two deliveries still under way are empty.
-        self._collect()
+            responses: dict[int, Answer] = {
+                **sampler.round(requests),
+                **self.endpoints.answers(stopping),
+            }
+            ahead.note_answers(responses)
+            started = len(self._owners)
+            self._deliver(ahead.start(started - len(finished), started), responses, ahead.earlier)
+        self.endpoints.take({})  # An empty round, so that the calls still under way are answered.
+        ahead.note_answers({**sampler.begun(), **self.endpoints.answers(stopping)})
+        self._give_up()
         return [finished[key] for key in range(len(matchups))]
 
     def _deliver(
-        self,
-        owner: Sequence[int],
-        matchups: Mapping[int, Matchup] | None = None,
-        responses: Mapping[int, Response | ChatResponse] | None = None,
+        self, matchups: Mapping[int, Matchup], responses: Mapping[int, Answer], earlier: HeadStart
     ) -> None:
         started = time.perf_counter()
         deliveries = [Delivery() for _ in self._workers]
-        for key, matchup in (matchups or {}).items():
-            deliveries[owner[key]].matchups[key] = matchup
-        for key, response in (responses or {}).items():
-            deliveries[owner[key]].responses[key] = response
+        for key, matchup in matchups.items():
+            self._owners[key] = owner = matchup.group % len(self._workers)
+            deliveries[owner].matchups[key] = matchup
+            if answers := earlier.get(matchup.member_seed):
+                deliveries[owner].earlier[key] = answers
+        for key, response in responses.items():
+            deliveries[self._owners[key]].responses[key] = response
         for worker, delivery in zip(self._workers, deliveries, strict=True):
             worker.send(delivery)
         self.seconds_waited += time.perf_counter() - started
+
+    def _give_up(self) -> None:
+        """Ends the later steps' games, and discards the replies to the three open deliveries."""
+        for worker in self._workers:
+            worker.send(Delivery(last=True))
+        for _ in range(3):
+            self._collect()
 
     def _collect(self) -> Reply:
         started = time.perf_counter()

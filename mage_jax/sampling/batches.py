@@ -1,18 +1,21 @@
 """Lays sequences out as the fixed-shape rows that the device programs take."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from mage_jax.forest import Forest, bucket
+from mage_jax.forest import Forest, bucket, common_length
 from mage_jax.sampling.cache import CacheBackend, Queries
 from mage_jax.sampling.shapes import SamplerShapes
 from mage_jax.tokens.requests import Tokens
 
 _SHARING_ROWS = 8  # How many responses with a common prompt decode over one copy of it.
 _SHARING_TOKENS = 128  # Shorter contexts are not worth the extra programs.
+_CONTEXT_A_QUERY = 8  # With more unshared tokens than this to each query, rows are not shared.
+_SPANS_A_CALL = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,9 @@ def prefill_batches(
 
     With each call come the queries, counted through its rows, at which the next spans end.
     """
+    if backend.row_by_row and _are_far_apart(spans, shapes):
+        yield from _one_span_a_row(spans, shapes)
+        return
     rows = list(_prefill_rows(spans, shapes))
     while rows:
         count, length = _call_shape(rows, shapes, backend)
@@ -56,6 +62,38 @@ def prefill_batches(
         width = shapes.context_bucket(max(len(row.forest) for row in call), length)
         finals = [index * length + at for index, row in enumerate(call) for at in row.finals]
         yield _stack(call, count, length, width), finals
+
+
+def _are_far_apart(spans: Sequence[Span], shapes: SamplerShapes) -> bool:
+    """Whether the spans are short and their contexts long and unshared, as late in a meta-episode.
+
+    A forest's row would then hold few queries, and most of its scores would be masked.
+    """
+    longest = max((len(span.tokens) - span.start for span in spans), default=0)
+    pairs = itertools.pairwise(span.pages for span in spans)
+    unshared = sum(len(pages) - common_length(before, pages) for before, pages in pairs)
+    return unshared * shapes.page_size > _CONTEXT_A_QUERY * longest * len(spans)
+
+
+def _one_span_a_row(
+    spans: Sequence[Span], shapes: SamplerShapes
+) -> Iterator[tuple[Queries, list[int]]]:
+    """Calls as `prefill_batches` gives them, in which each row has only its own span's context."""
+    length = bucket(max(len(span.tokens) - span.start for span in spans), 2)
+    count = min(_SPANS_A_CALL, bucket(shapes.rows, 1))
+    for first in range(0, len(spans), count):
+        call = spans[first : first + count]
+        pages = [span.pages[: shapes.pages_for(len(span.tokens))] for span in call]
+        width = shapes.context_bucket(max(map(len, pages)))
+        places = [range(span.start, len(span.tokens)) for span in call]
+        queries = Queries(
+            tokens=padded([span.tokens[span.start :] for span in call], (count, length), 0),
+            positions=padded(places, (count, length), 0),
+            nodes=padded(places, (count, length), -1),
+            pages=padded(pages, (count, width), 0),
+            ends=np.full((count, width), width, np.int32),  # type: ignore[arg-type]
+        )
+        yield queries, [row * length + len(each) - 1 for row, each in enumerate(places)]
 
 
 def _call_shape(

@@ -81,8 +81,9 @@ def make_jobs(requests: Mapping[int, Request], codec: Codec, stop_tokens: Tokens
     """One job for each set of requests that differ only in their seeds."""
     members = collections.defaultdict(list)
     for key, request in requests.items():
-        members[request.policy, request.prompt, request.segments].append((key, request.seed))
+        asked = (request.policy, request.prompt, request.segments, request.begun)
+        members[asked].append((key, request.seed))
     return [
-        Job(policy, prompt, Draft.begin(segments, codec, stop_tokens), each)
-        for (policy, prompt, segments), each in members.items()
+        Job(policy, prompt, Draft.begin(segments, codec, stop_tokens, begun), each)
+        for (policy, prompt, segments, begun), each in members.items()
     ]

@@ -1,5 +1,6 @@
 """Who holds which page of the KV cache. Full pages of common text form a trie, and are shared."""
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -32,7 +33,8 @@ class PageTable:
         self._page_at: dict[tuple[int | str, Tokens], int] = {}
         self._key_of: dict[int, tuple[int | str, Tokens]] = {}
         self._users = [0] * pages  # Child pages, and allocations that end there.
-        self._idle: dict[int, None] = {}  # Trie pages without users, longest unused first.
+        # Trie pages without users, longest unused first.
+        self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._filled = bytearray(pages)
         self.outputs: dict[int, np.ndarray] = {}
 
@@ -115,4 +117,6 @@ class PageTable:
         key = self._key_of.pop(page)
         del self._page_at[key], self._idle[page]
         self._free.append(page)
-        self._leave(key[0])
+        self._leave(parent := key[0])
+        if isinstance(parent, int) and parent in self._idle:  # It has been unused for as long.
+            self._idle.move_to_end(parent, last=False)

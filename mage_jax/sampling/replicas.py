@@ -34,6 +34,10 @@ class Replicas:
             responses |= self.round({})
         return [responses[key] for key in range(len(requests))]
 
+    def begun(self) -> dict[int, Response]:
+        """What has been drawn so far for each request that has no response yet."""
+        return {key: begun for each in self.schedulers for key, begun in each.begun().items()}
+
     def _deal(self, requests: Mapping[int, Request]) -> list[dict[int, Request]]:
         """Gives no replica more than an even share.
 

@@ -23,6 +23,7 @@ class Sampler:
     def __init__(self, spec: SamplerSpec, writable: np.ndarray, codec: Codec) -> None:
         self._codec = codec
         self._devices = [_allocate(each, writable) for each in spec.replicas]
+        self.rows = spec.shapes.rows * len(self._devices)
 
     def serving(
         self, policies: Mapping[str, Variables], options: SamplingOptions

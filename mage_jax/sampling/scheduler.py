@@ -29,12 +29,14 @@ class Usage:
     Attributes:
       prefilled: Prompt tokens computed, as opposed to found in the cache.
       decoded: Tokens computed in decoding, where requests that share one count once.
+      decode_steps: Passes through the model in decoding, each of which adds a token to every row.
       offered_slots: Decode slots, counted over the steps at which requests were waiting.
       used_slots: Those of them that gave a token.
     """
 
     prefilled: int = 0
     decoded: int = 0
+    decode_steps: int = 0
     offered_slots: int = 0
     used_slots: int = 0
 
@@ -91,6 +93,11 @@ class Scheduler:
         while len(responses) < len(requests):
             responses |= self.round({})
         return [responses[key] for key in range(len(requests))]
+
+    def begun(self) -> dict[int, Response]:
+        """What has been drawn so far for each request that has no response yet."""
+        jobs = [*self._waiting, *self._decoding]
+        return {key: job.draft.response for job in jobs for key, _ in job.members}
 
     def cached(self, request: Request) -> int:
         """How many pages of the request's prompt are in the cache."""
@@ -247,6 +254,7 @@ class Scheduler:
         _check_finite(columns[1][taken], policy)
         counts = taken.sum(axis=1)
         self.usage.decoded += int(counts.sum())
+        self.usage.decode_steps += int(counts.max())
         if self._waiting:
             self.usage.offered_slots += int(counts.max()) * len(budget)
             self.usage.used_slots += int(counts.sum())

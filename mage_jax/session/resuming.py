@@ -18,8 +18,11 @@ _LOG = logging.getLogger(__name__)
 
 def restore_newest(
     checkpoints: CheckpointStore, layout: update.TrainState, naming: str = "step %d"
-) -> tuple[int, update.TrainState | None, Population]:
-    """The newest checkpoint that can be read. Damaged ones go only once an older one has loaded."""
+) -> tuple[int, update.TrainState | None, dict[str, Any]]:
+    """The step, state and notes of the newest checkpoint that can be read.
+
+    Damaged ones go only once an older one has loaded.
+    """
     damaged: dict[int, DamagedCheckpoint] = {}
     for step in reversed(checkpoints.steps()):
         try:
@@ -31,13 +34,13 @@ def restore_newest(
             _LOG.warning("%s. Going back to step %d.", problem, step)
             checkpoints.delete(later)
         _LOG.info("Resuming after %s.", naming % step)
-        return step, _state_from(arrays, layout), Population.from_json(notes)
+        return step, _state_from(arrays, layout), notes
     if damaged:
         raise UserError(
             f"{next(iter(damaged.values()))}. No older checkpoint is whole; to start again from"
             " step 1, choose a new --workdir."
         )
-    return 0, None, Population()
+    return 0, None, {}
 
 
 def check_restart(workdir: Workdir) -> None:

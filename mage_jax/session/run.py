@@ -13,6 +13,7 @@ from mage_jax.errors import UserError
 from mage_jax.learning import update
 from mage_jax.learning.learner import Learner
 from mage_jax.population.membership import Population
+from mage_jax.rollout import lookahead
 from mage_jax.session import resuming
 from mage_jax.session.logger import RunLogger, open_logger, store_settings
 from mage_jax.session.opening import Session
@@ -39,6 +40,7 @@ class TrainingRun:
     checkpoints: CheckpointStore
     snapshots: CheckpointStore
     population: Population
+    head_start: lookahead.HeadStart
     step: int
     check_lock: Callable[[], None]
 
@@ -64,9 +66,8 @@ class TrainingRun:
                 unused -= set(Population.from_json(self.checkpoints.restore(step, {})[1]).steps)
         for step in sorted(unused):
             self.snapshots.delete(step)
-        self.checkpoints.save(
-            self.step, resuming.stored_arrays(self.learner.state), self.population.to_json()
-        )
+        notes = self.population.to_json() | {"head_start": lookahead.to_json(self.head_start)}
+        self.checkpoints.save(self.step, resuming.stored_arrays(self.learner.state), notes)
 
 
 @contextlib.contextmanager
@@ -99,7 +100,8 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
         checkpoints = CheckpointStore(workdir.checkpoints, settings.checkpoint.keep)
         stack.callback(checkpoints.close)
         layout = update.state_layout(placement.learner, settings.optimizer)
-        step, state, population = resuming.restore_newest(checkpoints, layout)
+        step, state, notes = resuming.restore_newest(checkpoints, layout)
+        population = Population.from_json(notes) if notes else Population()
         if not step:
             resuming.check_restart(workdir)
         elif step >= settings.steps:
@@ -117,6 +119,7 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
             checkpoints=checkpoints,
             snapshots=snapshots,
             population=population,
+            head_start=lookahead.from_json(notes.get("head_start", ())),
             step=step,
             check_lock=check_lock,
         )

@@ -1,6 +1,7 @@
 """Plays matchups on all hosts at once: each takes a share, and all get every result."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -8,6 +9,7 @@ import jax
 from mage_jax.devices import hosts
 from mage_jax.errors import RunError, Stopped, UserError
 from mage_jax.models.decoder import Variables
+from mage_jax.rollout.lookahead import HeadStart, Lookahead
 from mage_jax.rollout.records import Matchup, MetaEpisode
 from mage_jax.rollout.workers import GameWorkers
 from mage_jax.sampling.drawing import SamplingOptions
@@ -37,22 +39,46 @@ class RolloutRunner:
         options: SamplingOptions,
     ) -> list[MetaEpisode]:
         """Plays every matchup. Raises `Stopped` on all hosts if a signal has reached any."""
-        host, count = jax.process_index(), jax.process_count()
-        # Dealing a few at a time keeps most groups whole, and spreads the slow opponents.
-        at_once = max(1, min(_MOST_DEALT_AT_ONCE, len(matchups) // count))
-        owners = [index // at_once % count for index in range(len(matchups))]
-        share = [each for each, owner in zip(matchups, owners, strict=True) if owner == host]
+        return self.play_ahead([matchups], {}, policies, options)[0]
+
+    def play_ahead(
+        self,
+        steps: Sequence[Sequence[Matchup]],
+        head_start: HeadStart,
+        policies: Mapping[str, Variables],
+        options: SamplingOptions,
+    ) -> tuple[list[MetaEpisode], HeadStart]:
+        """Plays the matchups of the first of `steps`, and in the sampler's free rows the others'.
+
+        Args:
+          head_start: What earlier calls have drawn for these steps. The next call's is returned.
+        """
+        own, *later = map(_this_hosts_share, steps)
+        ahead = Lookahead(list(itertools.chain(*later)), head_start, self.sampler.rows)
         scheduler = self.sampler.serving(policies, options)
         with hosts.failing_together(RunError, UserError):
-            played = self.workers.play(share, scheduler.round, lambda: bool(self.stop.signal))
+            played = self.workers.play(own, scheduler, lambda: bool(self.stop.signal), ahead)
         self.usage = scheduler.usage
-        results = hosts.all_gather((self.stop.signal, played or []))
-        if signal := max(signal for signal, _ in results):
+        results = hosts.all_gather((self.stop.signal, played or [], ahead.head_start()))
+        if signal := max(signal for signal, _, _ in results):
             raise Stopped(signal)
-        shares = [iter(played) for _, played in results]
-        return [next(shares[owner]) for owner in owners]
+        shares = [iter(played) for _, played, _ in results]
+        drawn = {seed: answers for _, _, each in results for seed, answers in each.items()}
+        return [next(shares[owner]) for owner in _owners(len(steps[0]))], drawn
 
     def check_stop(self) -> None:
         """Raises `Stopped` on all hosts if a signal has reached any."""
         if signal := max(hosts.all_gather(self.stop.signal)):
             raise Stopped(signal)
+
+
+def _owners(matchups: int) -> list[int]:
+    """The host of each matchup. A few at a time keeps most groups whole, and spreads slow games."""
+    count = jax.process_count()
+    at_once = max(1, min(_MOST_DEALT_AT_ONCE, matchups // count))
+    return [index // at_once % count for index in range(matchups)]
+
+
+def _this_hosts_share(matchups: Sequence[Matchup]) -> list[Matchup]:
+    host, owners = jax.process_index(), _owners(len(matchups))
+    return [each for each, owner in zip(matchups, owners, strict=True) if owner == host]

@@ -1,6 +1,7 @@
 """A response in the making: which segment is next, when it ends, and what is written for it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from mage_jax.tokens.chat import END_THINKING, START_THINKING, Codec
@@ -26,8 +27,16 @@ class Draft:
     response: Response
 
     @classmethod
-    def begin(cls, segments: tuple[Segment, ...], codec: Codec, stop_tokens: Tokens) -> "Draft":
-        return cls(segments, codec, stop_tokens, Response())._with(Response())
+    @functools.lru_cache(maxsize=256)
+    def begin(
+        cls,
+        segments: tuple[Segment, ...],
+        codec: Codec,
+        stop_tokens: Tokens,
+        begun: Response | None = None,
+    ) -> "Draft":
+        """The draft that starts with `begun`, or else from nothing."""
+        return cls(segments, codec, stop_tokens, Response())._with(begun or Response())
 
     @property
     def segment(self) -> Segment | None:

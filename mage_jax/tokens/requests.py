@@ -46,16 +46,6 @@ Segment = Free | Forced | Choice
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
-    """Asks `policy` to go on from `prompt` with each of `segments` in turn."""
-
-    prompt: Tokens
-    policy: str
-    seed: int
-    segments: tuple[Segment, ...]
-
-
-@dataclasses.dataclass(frozen=True)
 class Drawn:
     """Tokens that the model drew one after another, the first at place `start` of its response.
 
@@ -63,12 +53,14 @@ class Drawn:
 
     Attributes:
       allowed: For a token of a choice, the tokens that it was drawn among.
+      staleness: How many training steps have changed the weights since then.
     """
 
     start: int
     tokens: Tokens
     logprobs: tuple[float, ...]
     allowed: Tokens = ()
+    staleness: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +85,21 @@ class Response:
     @property
     def logprob(self) -> float:
         return sum(sum(drawn.logprobs) for drawn in self.drawn)
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Asks `policy` to go on from `prompt` with each of `segments` in turn.
+
+    Attributes:
+      begun: The start of the response, if an earlier step drew one.
+    """
+
+    prompt: Tokens
+    policy: str
+    seed: int
+    segments: tuple[Segment, ...]
+    begun: Response | None = None
 
 
 def given_response(tokens: Tokens) -> Response:

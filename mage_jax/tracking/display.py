@@ -11,6 +11,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from mage_jax.rollout.records import MOST_EPISODES_SHOWN, reported_episodes
+
 Metrics = Mapping[str, float]
 _RECENT_STEPS = 20
 _AGES = 1e13  # A `timedelta` holds little more, in seconds.
@@ -62,4 +64,5 @@ def _scores(rows: list[Metrics]) -> list[float]:
         for name, value in row.items():
             if name.startswith("score/episode_"):
                 series[int(name.rpartition("_")[2])].append(value)
-    return [statistics.fmean(series[episode]) for episode in sorted(series)]
+    shown = reported_episodes(max(series, default=0), MOST_EPISODES_SHOWN)
+    return [statistics.fmean(series[episode]) for episode in shown if episode in series]

@@ -11,7 +11,7 @@ import numpy as np
 from mage_jax.credit.advantages import Credit
 from mage_jax.learning.gradient import LearnerSpec
 from mage_jax.rollout.endpoints import ApiUsage
-from mage_jax.rollout.records import MetaEpisode
+from mage_jax.rollout.records import MetaEpisode, reported_episodes
 from mage_jax.sampling.scheduler import Usage
 
 # The makers' dense bfloat16 TFLOP/s, by part of the device's name. The first match counts.
@@ -45,18 +45,22 @@ def score_metrics(played: Sequence[MetaEpisode]) -> dict[str, float]:
     series = collections.defaultdict(list)
     for meta in played:
         game = meta.matchup.game and f"game/{meta.matchup.game}/"
-        opponents = dict.fromkeys(each.name for each in meta.matchup.opponents)
-        for number, outcome in enumerate(meta.outcomes, start=1):
-            series[f"{game}score/episode_{number}"].append(outcome.score)
-            series[f"{game}success/episode_{number}"].append(outcome.success)
-            for name in opponents:
-                series[f"{game}opponent/{name}"].append(outcome.score)
+        scores = [outcome.score for outcome in meta.outcomes]
+        series[f"{game}total_score"].append(sum(scores))
+        for name in dict.fromkeys(each.name for each in meta.matchup.opponents):
+            series[f"{game}opponent/{name}"] += scores
+        for number in reported_episodes(len(meta.matchup.starts)):
+            if number <= len(scores):
+                series[f"{game}score/episode_{number}"].append(scores[number - 1])
+                series[f"{game}success/episode_{number}"].append(meta.outcomes[number - 1].success)
     return {name: sum(values) / len(values) for name, values in sorted(series.items())}
 
 
 def play_metrics(played: Sequence[MetaEpisode], credits: Sequence[Credit]) -> dict[str, float]:
     turns = [turn for meta in played for turn in meta.turns]
     count = max(len(turns), 1)
+    drawn = [each for turn in turns for each in turn.response.drawn]
+    tokens = sum(len(each.tokens) for each in drawn)
     return {
         **score_metrics(played),
         "turns": len(turns),
@@ -64,6 +68,7 @@ def play_metrics(played: Sequence[MetaEpisode], credits: Sequence[Credit]) -> di
         "invalid_share": sum(turn.invalid for turn in turns) / count,
         "cut_off_share": sum(turn.cut_off for turn in turns) / count,
         "memory_dropped_share": sum(turn.dropped > 0 for turn in turns) / count,
+        "staleness": sum(len(each.tokens) * each.staleness for each in drawn) / max(tokens, 1),
         "tokens/prompt": sum(len(turn.request.prompt) for turn in turns),
         "tokens/response": sum(len(turn.response.tokens) for turn in turns),
     }
@@ -77,6 +82,7 @@ def api_metrics(usage: ApiUsage) -> dict[str, float]:
 def sampler_metrics(usages: Sequence[Usage]) -> dict[str, float]:
     """What the samplers computed and how full they were. `usages` has one for each host."""
     metrics: dict[str, float] = {"tokens/prefilled": sum(usage.prefilled for usage in usages)}
+    metrics["decode_steps"] = max(usage.decode_steps for usage in usages)
     if offered := sum(usage.offered_slots for usage in usages):
         metrics["decode_slot_share"] = sum(usage.used_slots for usage in usages) / offered
     return metrics

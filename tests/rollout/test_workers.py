@@ -38,7 +38,10 @@ class Rounds:
         self.admitted = []
         self._sampler, self._delay, self._due = sampler, delay, {}
 
-    def __call__(self, requests):
+    def begun(self):
+        return {}
+
+    def round(self, requests):
         now = len(self.admitted)
         self.admitted.append(list(requests))
         for key, request in requests.items():

@@ -9,6 +9,12 @@ from mage_jax.config.sections.declaring import setting
 class RolloutSettings:
     groups: int = setting(16, "Groups played in a step.", least=1, most=65536)
     group_size: int = setting(8, "Meta-episodes in a group.", least=1, most=4096)
+    lookahead: int = setting(
+        0,
+        "How many later steps' groups may start while this step's last games finish; 0 waits.",
+        least=0,
+        most=8,
+    )
     episodes: int = setting(3, "Episodes in a meta-episode.", least=1, most=10**5)
     memory: str = setting(
         "both",
@@ -26,6 +32,12 @@ class RolloutSettings:
     temperature: float = setting(1.0, "Sampling temperature in training.", above=0)
     prompt_tokens: int = setting(
         1024, "Longest prompt; the oldest memory is dropped to fit.", least=1, most=2**20
+    )
+    blocks_after: int = setting(
+        10,
+        "After this many episodes, a prompt that overflows drops the older half of its memory, so"
+        " that the next ones share its prefix.",
+        least=1,
     )
     response_tokens: int = setting(
         256, "Longest free-text response or constrained action.", least=1, most=2**20
