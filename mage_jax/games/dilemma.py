@@ -1,10 +1,10 @@
-"""The prisoner's dilemma. An episode is one round, so a meta-episode is the iterated game."""
+"""The iterated prisoner's dilemma, against scripts that remember earlier episodes."""
 
 import dataclasses
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from mage_jax.errors import unknown
+from mage_jax.errors import UserError, unknown
 from mage_jax.games.enumeration import exact_yardsticks
 from mage_jax.games.protocol import (
     AdaptiveOpponent,
@@ -38,19 +38,28 @@ _RULES: dict[str, _Rule] = {
 
 
 class PrisonersDilemma(Game):
-    """Reward and score are the points. Success is doing at least as well as by mutual help."""
+    """Reward and score are the points. Success is doing at least as well as by mutual help.
 
-    rules = (
-        "You and they each cooperate or defect, unseen. If both cooperate, each gets 3, and if "
-        "both defect, each gets 1. Otherwise the defector gets 5 and the other 0."
-    )
+    Args:
+      rounds: In one episode. The scripts carry what they remember from one episode to the next.
+    """
+
     seats = 2
-    max_turns = 3
     deals = 1
     reward_structure = "general_sum"
 
+    def __init__(self, rounds: int = 3) -> None:
+        if type(rounds) is not int or rounds < 1:
+            raise UserError(f"The option rounds must be a whole number from 1: {rounds!r}.")
+        self.rounds, self.max_turns = rounds, rounds + 2
+        self.rules = (
+            "In each round, you and they cooperate or defect, unseen. If both cooperate, each gets "
+            "3, and if both defect, each gets 1. Otherwise the defector gets 5 and the other 0. "
+            f"An episode has {rounds} round{'s' * (rounds > 1)}."
+        )
+
     def start(self, seed: int, held_out: bool) -> Episode:
-        return _Round()
+        return _Match(self.rounds)
 
     def opponent(self, name: str) -> Opponent:
         if name not in _RULES:
@@ -63,24 +72,27 @@ class PrisonersDilemma(Game):
         return exact_yardsticks(self, pool, episodes, redeal)
 
 
-class _Round(SimultaneousEpisode):
-    def __init__(self) -> None:
-        self.moves: Mapping[int, str] = {}
+class _Match(SimultaneousEpisode):
+    def __init__(self, rounds: int) -> None:
+        self._rounds = rounds
+        self.moves: tuple[tuple[str, ...], ...] = ((), ())  # Of each seat.
 
     def movers(self) -> Sequence[int]:
-        return () if self.moves else (0, 1)
+        return (0, 1) if len(self.moves[0]) < self._rounds else ()
 
     def resolve(self, actions: Mapping[int, str]) -> None:
-        self.moves = actions
+        self.moves = tuple((*self.moves[seat], actions[seat]) for seat in (0, 1))
 
     def view(self, seat: int) -> View:
-        if not self.moves:
-            return View((), "", ACTIONS, "")
-        return View((f"You {self.moves[seat]}, and they {self.moves[1 - seat]}.",), "", (), "")
+        events = tuple(f"You {own}, and they {other}." for own, other in self._pairs(seat))
+        return View(events, "", ACTIONS if self.movers() else (), " ".join(events))
 
     def outcome(self, seat: int) -> Outcome:
-        points = _POINTS[self.moves[seat], self.moves[1 - seat]] if self.moves else 0
-        return Outcome(points, points, points >= 3)
+        points = sum(_POINTS[pair] for pair in self._pairs(seat))
+        return Outcome(points, points, points >= _POINTS[COOPERATE, COOPERATE] * self._rounds)
+
+    def _pairs(self, seat: int) -> Iterator[tuple[str, str]]:
+        return zip(self.moves[seat], self.moves[1 - seat], strict=True)
 
 
 @dataclasses.dataclass
@@ -94,10 +106,13 @@ class _Strategy(AdaptiveOpponent):
         return _Strategy(self.defects)
 
     def act(self, episode: Episode, rng: random.Random) -> str:
-        return DEFECT if self.defects(self.own, self.other) else COOPERATE
+        seat = episode.to_move()
+        assert seat is not None
+        return DEFECT if self.defects(*self._all_moves(episode, seat)) else COOPERATE
 
     def remember(self, episode: Episode, seat: int) -> None:
-        assert isinstance(episode, _Round)
-        if episode.moves:  # A forfeited round has none.
-            self.own += (episode.moves[seat],)
-            self.other += (episode.moves[1 - seat],)
+        self.own, self.other = self._all_moves(episode, seat)
+
+    def _all_moves(self, episode: Episode, seat: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        assert isinstance(episode, _Match)
+        return self.own + episode.moves[seat], self.other + episode.moves[1 - seat]

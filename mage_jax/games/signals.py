@@ -20,6 +20,7 @@ from mage_jax.games.protocol import (
 DOORS, WORDS = ("left", "middle", "right"), ("red", "green", "blue")
 SPEAKER, LISTENER = 0, 1
 _CONVENTIONS = {"-".join(words): words for words in itertools.permutations(WORDS)}
+PARTNERS = tuple(_CONVENTIONS)
 
 
 class Signals(Game):

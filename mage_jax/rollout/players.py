@@ -142,10 +142,8 @@ class ModelPlayer(Player):
         turn = yield from self._ask(asking, view, self.replies.ask_action(view.actions))
         action = self._read_action(turn, view.actions)
         if action is not None:
-            listed = view.actions
-            action = (
-                parsing.spell_as_listed(action, listed) if listed else parsing.as_message(action)
-            )
+            action = parsing.spell_as_listed(action, view.actions)
+            action = action if action in view.actions else parsing.as_message(action)
         self._failed = not self._try(episode, action, view)
         self.turns.append(self._judge(turn, self._failed, action))
 

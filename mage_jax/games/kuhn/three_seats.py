@@ -17,7 +17,15 @@ _ACTIONS = ("pass", "bet")
 _DEALS = tuple(itertools.permutations(range(len(_CARDS)), 3))
 _NAMES = ("You", "Left", "Right")  # By how many seats after the viewer's.
 # The lowest card with which each script bets first, and the lowest with which it calls.
-_SCRIPTS = {"timid": (3, 3), "maniac": (0, 0), "caller": (3, 0), "bluffer": (0, 3), "solid": (2, 2)}
+_NEVER = len(_CARDS)
+_SCRIPTS = {
+    "caller": (_NEVER, 0),
+    "folder": (_NEVER, _NEVER),
+    "bluffer": (0, _NEVER),
+    "maniac": (0, 0),
+    "solid": (2, 2),
+    "timid": (3, 3),
+}
 
 
 class ThreeSeatKuhn(SpielGame):

@@ -1,0 +1,1 @@
+"""Plays the games of other libraries, each of which is an optional extra."""

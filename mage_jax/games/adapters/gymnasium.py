@@ -1,0 +1,215 @@
+"""Any environment of Gymnasium or GEM, by its id. Both have one seat, `reset` and `step`."""
+
+import abc
+import contextlib
+import copy
+import importlib
+import random
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mage_jax.errors import UserError, origin, unknown
+from mage_jax.games.adapters import spaces, texts
+from mage_jax.games.adapters.global_random import SEEDS, GlobalRandom
+from mage_jax.games.adapters.libraries import check_offline, import_library
+from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
+
+_GEM_FAMILIES = ("game:", "rg:", "math:", "code:", "qa:", "logic:", "eval:")
+_GEM_END = "<｜TERMINAL_STATE｜>"
+_DEFAULT_TURNS = 100
+
+
+class GymnasiumGame(Game):
+    """Reward and score are the sum of the environment's rewards.
+
+    Args:
+      name: An id of Gymnasium, such as `FrozenLake-v1` or `my_package:Maze-v0`, or of GEM, such as
+        `game:GuessTheNumber-v0-easy`.
+      rules: Opens every prompt. By default it only names the environment and its actions.
+      actions: Names for discrete actions, in order, or a fixed list in place of open ones.
+      arguments: Keyword arguments of the library's `make`.
+      max_turns: The turns in an episode. By default the environment's own limit, or else 100.
+      allow_network: Whether to load an environment that downloads something.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        rules: str = "",
+        actions: Sequence[str] = (),
+        arguments: Mapping[str, Any] | None = None,
+        max_turns: int | None = None,
+        allow_network: bool = False,
+    ) -> None:
+        name, gem = str(name), sys.modules.get("gem.envs.registration")
+        is_gem = name.startswith(_GEM_FAMILIES) or (gem and name in gem.ENV_REGISTRY)
+        listed, arguments = texts.read_actions(actions), texts.read_arguments(arguments)
+        try:
+            self._kind = (_Gem if is_gem else _Gymnasium)(name, arguments, listed, allow_network)
+            self.start(0, False).close()
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"Cannot start '{name}'. {origin(error)}") from error
+        self.rules = "\n".join(filter(None, [str(rules) or self._kind.title, self._kind.hint]))
+        limit = self._kind.turns if max_turns is None else max_turns
+        self.max_turns = texts.read_count("max_turns", limit)
+
+    def start(self, seed: int, held_out: bool) -> Episode:
+        return _Episode(self._kind, seed % SEEDS)
+
+
+class _Kind(abc.ABC):
+    """What differs between the two libraries.
+
+    Attributes:
+      title, hint: Name the environment, and say how to act in it.
+      solved: The total reward that counts as success.
+      judges_any_text: Whether the environment has its own rule for a reply with no action.
+    """
+
+    title: str
+    hint: str
+    turns: int
+    solved = 1.0
+    judges_any_text = False
+
+    @abc.abstractmethod
+    def make(self) -> Any:
+        """A new environment."""
+
+    @abc.abstractmethod
+    def parse(self, text: str) -> Any:
+        """What `step` takes for `text`, or `IllegalAction`."""
+
+    @abc.abstractmethod
+    def view(self, events: tuple[str, ...], observation: Any, info: Mapping[str, Any]) -> View:
+        """The view after `events`, which do not yet hold `observation`."""
+
+    @abc.abstractmethod
+    def sample(self, env: Any, seed: int) -> str | None:
+        """The text of a random open action, if the environment offers one."""
+
+
+class _Gymnasium(_Kind):
+    def __init__(
+        self, name: str, arguments: dict[str, Any], names: tuple[str, ...], allow_network: bool
+    ) -> None:
+        self._library = import_library("gymnasium", "gymnasium")
+        module, _, self._name = name.rpartition(":")
+        if module:  # Importing it registers its environments.
+            importlib.import_module(module)
+        if self._name not in self._library.registry:
+            raise unknown("Gymnasium environment", self._name, self._library.registry)
+        check_offline(name, self._library.registry[self._name].entry_point, allow_network)
+        self._arguments = {"disable_env_checker": True} | arguments
+        with contextlib.closing(self.make()) as env:
+            self._actions = spaces.describe(self._library.spaces, env.action_space, names)
+            self.turns = env.spec.max_episode_steps or _DEFAULT_TURNS
+            if env.spec.reward_threshold is not None:
+                self.solved = env.spec.reward_threshold
+        self.title = f"The task is {self._name}. Collect as much reward as you can."
+        self.hint = self._actions.hint
+
+    def make(self) -> Any:
+        return self._library.make(self._name, **copy.deepcopy(self._arguments))
+
+    def parse(self, text: str) -> Any:
+        return copy.copy(self._actions.parse(text))
+
+    def view(self, events: tuple[str, ...], observation: Any, info: Mapping[str, Any]) -> View:
+        seen, actions = spaces.spell(observation), tuple(self._actions.listed)
+        mask = info.get("action_mask", ())
+        if len(mask) == len(actions) and any(mask):
+            actions = tuple(action for action, legal in zip(actions, mask, strict=True) if legal)
+        events += (seen if isinstance(observation, str) else f"You see {seen}.",)
+        anchor = texts.anchor_of(events, "") if isinstance(observation, str) else seen
+        return View(events, "", actions, anchor)
+
+    def sample(self, env: Any, seed: int) -> str | None:
+        space = copy.deepcopy(self._actions.space)
+        space.seed(seed)
+        return spaces.spell(space.sample())
+
+
+class _Gem(_Kind):
+    judges_any_text = True
+
+    def __init__(
+        self, name: str, arguments: dict[str, Any], actions: tuple[str, ...], allow_network: bool
+    ) -> None:
+        self._library = import_library("gem", "gem")
+        registry = self._library.envs.registration.ENV_REGISTRY
+        if name not in registry:
+            raise unknown("GEM environment", name, registry)
+        check_offline(name, registry[name].entry_point, allow_network)
+        self._name, self._arguments, self._actions = name, arguments, actions
+        with GlobalRandom(0).lent():
+            env = self.make()
+            openings = [str(env.reset(seed)[0]) for seed in range(texts.SAMPLED_OPENINGS)]
+        self.title = f"The task is {name}."
+        self.hint = texts.shared_passage(openings)
+        self.turns = max(getattr(env, "max_turns", None) or 0, _DEFAULT_TURNS)
+
+    def make(self) -> Any:
+        return self._library.make(self._name, **copy.deepcopy(self._arguments))
+
+    def parse(self, text: str) -> str:
+        return text if "\\boxed" in text or not text else f"\\boxed{{{text}}}"
+
+    def view(self, events: tuple[str, ...], observation: Any, info: Mapping[str, Any]) -> View:
+        text = str(observation).replace(_GEM_END, "").strip("\n")
+        text = text if events else texts.without_passage(text, self.hint)
+        events += (text,) if text else ()
+        situation = str(info.get("suffix", "")).strip("\n")
+        return View(events, situation, self._actions, texts.anchor_of(events, situation))
+
+    def sample(self, env: Any, seed: int) -> str | None:
+        with GlobalRandom(seed).lent(), contextlib.suppress(NotImplementedError):
+            return str(env.sample_random_action())
+        return None
+
+
+class _Episode(Episode):
+    def __init__(self, kind: _Kind, seed: int) -> None:
+        self._kind, self._chance = kind, GlobalRandom(seed)
+        with self._chance.lent():
+            self._env = kind.make()
+            self._view = kind.view((), *self._env.reset(seed=seed))
+        self._outcome, self._over = Outcome(), False
+
+    def to_move(self) -> int | None:
+        return None if self._over else 0
+
+    def view(self, seat: int) -> View:
+        return self._view
+
+    def outcome(self, seat: int) -> Outcome:
+        return self._outcome
+
+    def play(self, action: str) -> None:
+        listed = self._view.actions
+        if self._over or (listed and action not in listed and not self._kind.judges_any_text):
+            raise IllegalAction(action)
+        parsed = self._kind.parse(action)
+        with self._chance.lent():
+            observation, reward, terminated, truncated, info = self._env.step(parsed)
+        self._over, total = bool(terminated or truncated), self._outcome.score + float(reward)
+        solved = self._over and total >= self._kind.solved - 1e-9
+        self._outcome = Outcome(total, total, info.get("is_success", solved))
+        played = f"You play {' '.join(action.split()) or 'nothing'}. Reward: {float(reward):.4g}."
+        view = self._kind.view((*self._view.events, played), observation, info)
+        self._view = View(view.events, "", (), view.anchor) if self._over else view
+
+    def play_nothing(self) -> None:
+        if self._kind.judges_any_text:
+            self.play("")
+
+    def random_action(self, rng: random.Random) -> str:
+        sampled = None if self._view.actions else self._kind.sample(self._env, rng.getrandbits(32))
+        return super().random_action(rng) if sampled is None else sampled
+
+    def close(self) -> None:
+        if hasattr(self._env, "close"):
+            self._env.close()
