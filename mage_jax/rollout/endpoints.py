@@ -92,8 +92,8 @@ class Endpoints:
                 model=request.model,
                 messages=[{"role": role, "content": text} for role, text in roles.items() if text],
                 temperature=settings.temperature,
-                max_tokens=settings.max_tokens,
                 seed=request.seed % 2**31,
+                **({"max_tokens": settings.max_tokens} if settings.max_tokens else {}),
             )
         except (openai.OpenAIError, ValueError) as error:
             cause = f"{error} ({error.__cause__})" if error.__cause__ else str(error)

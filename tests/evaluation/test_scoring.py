@@ -7,6 +7,7 @@ from rich.console import Console
 from mage_jax.config.checking import freeze
 from mage_jax.evaluation.scoring import score
 from mage_jax.games.kuhn import PAPER_POOL
+from mage_jax.games.openspiel.any_game import AnySpielGame
 from mage_jax.population.pool import parse_pool
 from mage_jax.rollout.contestants import AGENT, Script
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
@@ -51,6 +52,31 @@ def evaluate(agent, pool=PAPER_POOL, held_out=(), game=KUHN, log=None, rollout=N
 
 def rows(evaluation, opponent="all"):
     return [row for row in evaluation.rows if row.opponent == opponent]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tiny_hanabi",
+        "repeated_game(stage_game=matrix_pd(),num_repetitions=3)",
+        "crazy_eights",
+    ],
+)
+def test_wins_draws_and_losses_are_left_out_unless_the_game_is_zero_sum(name):
+    evaluation = evaluate("random", ["random"], game=AnySpielGame(name), tasks=8)
+    assert {(row.draws, row.losses) for row in evaluation.rows} == {(None, None)}
+    assert all(0 < row.success < 1 for row in rows(evaluation))
+    console = Console(width=80)
+    with console.capture() as shown:
+        console.print(evaluation)
+    assert "success %" in shown.get() and "win/draw/loss" not in shown.get()
+
+
+def test_wins_draws_and_losses_add_up():
+    evaluation = evaluate("random", ["random"], game=AnySpielGame("matrix_rps"), tasks=16)
+    for row in evaluation.rows:
+        assert min(row.success, row.draws, row.losses) > 0
+        assert row.success + row.draws + row.losses == pytest.approx(1)
 
 
 def test_always_betting_scores_its_exact_value():

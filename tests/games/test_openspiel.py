@@ -2,9 +2,12 @@ import pyspiel
 import pytest
 
 from mage_jax import Outcome, UserError, View
+from mage_jax.config.sections.prompts import PromptSettings
+from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.games.checking.checks import check_game
 from mage_jax.games.loading import load_game
 from mage_jax.games.openspiel.any_game import AnySpielGame
+from mage_jax.rollout.probing import probe_game
 from tests.games.two_player import match, played
 
 TURN_BASED = [
@@ -31,13 +34,18 @@ def test_every_turn_based_game_opens_alike_for_one_seed(name):
         "hex(board_size=3)",
         "pig(winscore=6)",
         "liars_dice",
+        "matrix_pd",
+        "catch",
+        "tiny_hanabi",
+        "kuhn_poker(players=3)",
         "negotiation(enable_utterances=False,num_items=1)",
         "turn_based_simultaneous_game(game=matrix_rps())",
     ],
 )
 def test_conformance_of_each_kind_of_game(name):
     game = AnySpielGame(name)
-    check_game(game, ["mcts:5"] if game.perfect_information else ["random"])
+    opponents = ["mcts:5"] if game.perfect_information else ["random"]
+    check_game(game, opponents if game.seats > 1 else [])
 
 
 @pytest.mark.slow
@@ -66,6 +74,24 @@ def test_a_game_of_perfect_information_shows_both_seats_moves_and_the_legal_ones
 def test_hidden_moves_stay_hidden():
     game = AnySpielGame("phantom_ttt")
     assert len({played(game, 0, move).view(1) for move in played(game, 0).view(0).actions}) == 1
+
+
+def test_dark_hex_does_not_count_the_other_seats_hidden_tries():
+    game = AnySpielGame("dark_hex")
+    assert played(game, 0, "a1", "b2").view(0) == played(game, 0, "a1", "a1", "b2").view(0)
+
+
+@pytest.mark.parametrize("name", ["matrix_rps", "goofspiel(num_cards=3,players=3)", "oshi_zumo"])
+def test_a_simultaneous_move_stays_hidden_until_all_have_moved(name):
+    game = AnySpielGame(name)
+    first_moves = played(game, 0).view(0).actions
+    assert len(first_moves) > 1
+    assert len({played(game, 0, move).view(1) for move in first_moves}) == 1
+
+
+def test_a_long_game_is_probed_only_so_far():
+    probed = probe_game(AnySpielGame("chess"), RolloutSettings(), PromptSettings(), 256)
+    assert 500 < len(probed) < 10_000  # All 256 games have about 90,000 turns.
 
 
 def test_hidden_dice_stay_hidden():
@@ -109,9 +135,11 @@ def test_tree_search_beats_random_play():
         ({"name": "hex(board_size=big)"}, "cannot load .* Wrong type for parameter board_size"),
         ({"name": "hex("}, "cannot load .* closing bracket"),
         ({"name": "misere"}, "cannot load .* Missing parameter game"),
-        ({"name": "matrix_rps"}, r"use 'turn_based_simultaneous_game\(game=matrix_rps\(\)\)'"),
-        ({"name": "catch"}, "a 1-player game"),
-        ({"name": "kuhn_poker(players=3)"}, "a 3-player game"),
+        ({"name": "connect_four(rows=0)"}, "cannot load 'connect_four"),
+        ({"name": "hex(board_size=0)"}, "cannot load 'hex"),
+        ({"name": "hex(board_size=1000)"}, "cannot load 'hex"),
+        ({"name": "efg_game"}, r"from a file: efg_game\(filename=PATH\)"),
+        ({"name": "mfg_crowd_modelling"}, "mean-field"),
         ({"name": "misere(game=negotiation())"}, "no seed controls"),
         ({"name": "hex", "max_turns": 0}, "whole number from 1"),
     ],

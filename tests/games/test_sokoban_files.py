@@ -86,3 +86,9 @@ def test_a_folder_gives_its_level_files_in_order(tmp_path):
     for other in "._a.txt", "notes.md":
         (tmp_path / other).write_text("#@#")
     assert [level.draw() for level in read_levels(tmp_path)] == [GRIDS[0], *GRIDS]
+
+
+@pytest.mark.parametrize("line", ["6#|#@-$.#|6#", "3(2#)|#@_$.#|6#|"])
+def test_a_level_in_run_length_notation_is_read_beside_a_drawn_one(tmp_path, line):
+    drawn = "######\n#@ $.#\n######"
+    assert read(tmp_path, f"#####\n#@$.#\n#####\n\n{line}\n") == [GRIDS[0], *read(tmp_path, drawn)]

@@ -63,7 +63,9 @@ class ApiSettings:
     timeout: float = setting(120.0, "Seconds that one attempt may take.", above=0, most=86400)
     retries: int = setting(6, "Further attempts after a call fails.", least=0, most=100)
     temperature: float = setting(0.0, "The temperature that each call asks for.", least=0)
-    max_tokens: int = setting(1024, "The longest reply that each call asks for.", least=1)
+    max_tokens: int = setting(
+        1024, "The longest reply that each call asks for; 0 leaves it to the server.", least=0
+    )
     token_budget: int = setting(
         0, "A command stops once one host's calls have used this many tokens; 0 is no cap.", least=0
     )

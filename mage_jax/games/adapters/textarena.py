@@ -14,7 +14,7 @@ from mage_jax.games.adapters.libraries import check_offline, import_library
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
 
 _LIKELIEST_SEATS = (2, 1, *range(3, 16))
-_MOST_GUESSES = 12
+_MOST_GUESSES = 32
 _SHOWING_ONE_BOARD = (
     "GameBoardObservationWrapper",
     "GameMessagesAndCurrentBoardObservationWrapper",

@@ -1,0 +1,172 @@
+"""`api:MODEL`, against a stand-in on loopback and against a real server."""
+
+import contextlib
+import http.server
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from tests.commands import SMALL, call, read_lines, train, wait_until
+
+pytest.importorskip("openai")
+
+KEY = "a-made-up-key-for-this-test"
+EVAL = ("eval", SMALL, "--policy=api:stand-in", "--config.rollout.memory=history")
+ONE_HAND = (*EVAL, "--config.eval.episodes=1")
+
+
+class StandIn(http.server.ThreadingHTTPServer):
+    """Bets every time, slowly. `status` maps the number of a call to a failure, if it is one."""
+
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.lock = threading.Lock()
+        self.delay, self.status, self.reply = 0.0, lambda number: 200, "bet"
+        self.calls, self.in_flight, self.most_in_flight = [], 0, 0
+
+    def handle_error(self, request, client_address):
+        """A client that has timed out has hung up."""
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            status = server.status(len(server.calls))
+            server.calls.append((time.monotonic(), status, body))
+            server.in_flight += 1
+            server.most_in_flight = max(server.most_in_flight, server.in_flight)
+        time.sleep(server.delay if status == 200 else 0)
+        with server.lock:
+            server.in_flight -= 1
+        choice = {
+            "message": {"role": "assistant", "content": server.reply},
+            "finish_reason": "stop",
+        }
+        answer = {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 1}}
+        if status != 200:
+            answer = {"error": {"message": f"No luck for {self.headers['Authorization']}."}}
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After", "1")
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def point_at(monkeypatch, port):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{port}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with StandIn() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        point_at(monkeypatch, server.server_port)
+        yield server
+        server.shutdown()
+
+
+def test_a_slow_busy_server_is_kept_busy_and_gets_the_known_score(server):
+    """That is the score of the script that always bets, on the same deals."""
+    server.delay, server.status = 0.3, lambda number: 429 if number % 20 == 3 else 200
+    flags = ("--json", "--config.eval.tasks=5")
+    result = call(*ONE_HAND, *flags).json()
+    script = call(*ONE_HAND, *flags, "--policy=always_bet").json()
+    scores = [[row["score"] for row in each["seat_rows"]] for each in (result, script)]
+    assert scores[0] == scores[1] and len(set(scores[0])) > 2
+    assert 8 <= server.most_in_flight <= 16
+    refused = [(when, body) for when, status, body in server.calls if status == 429]
+    assert refused
+    for when, body in refused:
+        assert min(t for t, _, again in server.calls if again == body and t > when) >= when + 1
+    calls = len(server.calls) - len(refused)
+    assert list(result["api_usage"].values()) == [calls, 10 * calls, calls]
+
+
+def test_the_endpoint_reads_the_agents_prompts_and_no_file_holds_the_key(server, tmp_path):
+    server.reply, file = f"{KEY} <action>bet</action>", tmp_path / "games.jsonl"
+    result = call(*EVAL, "--config.eval.tasks=2", f"--transcripts={file}").succeeded()
+    assert f"{len(server.calls)} API calls used" in result.stdout
+    sent = {body["messages"][-1]["content"] for _, _, body in server.calls}
+    turns = [turn for meta in read_lines(file) for turn in meta["turns"]]
+    assert {turn["prompt"] for turn in turns} == sent
+    assert not any(turn["invalid"] for turn in turns)
+    assert any("Episode 1:\nYou hold" in text and "Episode 2:" in text for text in sent)
+    assert KEY not in file.read_text() + result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("status", "delay", "flag", "cause"),
+    [
+        (401, 0, "retries=6", "No luck for Bearer [the key]"),
+        (500, 0, "retries=1", "500"),
+        (200, 2, "timeout=0.1", "timed out"),
+        (200, 0, "token_budget=30", "api.token_budget is 30"),
+    ],
+)
+def test_a_call_that_finally_fails_stops_the_command(server, status, delay, flag, cause):
+    server.status, server.delay = lambda number: status, delay
+    flags = dict(each.split("=") for each in ("retries=0", "concurrency=2", flag))
+    result = call(*ONE_HAND, *(f"--config.api.{name}={value}" for name, value in flags.items()))
+    assert (result.status, result.stdout) == (1, "")
+    assert cause in result.stderr and KEY not in result.stderr
+    assert len(server.calls) <= 5
+
+
+def test_there_is_no_default_address(monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    assert "OPENAI_BASE_URL" in call(*EVAL).refusal()
+
+
+@pytest.mark.slow
+def test_the_agent_trains_against_an_endpoint(server, tmp_path):
+    train(tmp_path, "steps=1", "population.opponents=api:stand-in", "eval.tasks=2").succeeded()
+    (row,) = read_lines(tmp_path / "metrics.jsonl")
+    assert "opponent/api:stand-in" in row and row["api/calls"] > 0
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not [path for path in files if KEY.encode() in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_smollm2_plays_through_transformers_serve(monkeypatch, tmp_path):
+    pytest.importorskip("uvicorn")
+    model, file = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "games.jsonl"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", model]
+    command += ["--host=127.0.0.1", f"--port={port}", "--device=cpu", "--dtype=float32"]
+
+    def listening():
+        assert process.poll() is None
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+        time.sleep(0.5)
+        return False
+
+    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
+        try:
+            wait_until(listening)
+            point_at(monkeypatch, port)
+            flags = ("eval.tasks=2", "population.opponents=always_bet", "api.max_tokens=4")
+            flags = (f"--config.{flag}" for flag in (*flags, "api.concurrency=1"))
+            how = (f"--policy=api:{model}", f"--transcripts={file}", "--json")
+            result = call(*ONE_HAND, *how, *flags).json()
+        finally:
+            process.kill()
+    turns = [turn for meta in read_lines(file) for turn in meta["turns"]]
+    assert result["api_usage"]["calls"] == len(turns) >= 4
+    assert result["api_usage"]["prompt_tokens"] > 50 * len(turns)
+    assert all(turn["response"] for turn in turns)
