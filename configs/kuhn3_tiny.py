@@ -12,7 +12,7 @@ import mage_jax
 
 def get_config() -> ConfigDict:
     config = mage_jax.get_config("tiny")
-    config.steps = config.optimizer.decay_steps = 200
+    config.steps = config.optimizer.decay_steps = 300
     config.game.name = "kuhn3"
     config.population.opponents = ("caller", "folder")
 
@@ -21,6 +21,9 @@ def get_config() -> ConfigDict:
     config.rollout.group_size = 4
     config.credit.objective = "cumulative"
     config.credit.per_episode_baselines = True
+    config.loss.entropy_weight = 4.0  # Stakes are twice as high as with two seats.
+    config.loss.final_entropy_share = 0.4
+    config.optimizer.learning_rate = 1e-3
 
     config.sampler.rows = 128
     config.sampler.round_tokens = 2
