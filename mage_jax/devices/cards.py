@@ -56,9 +56,7 @@ def describe(name: str) -> tuple[list[jax.Device], list[jax.Device]]:
     """All the cards of the topology `name`, and those of its first host."""
     card, count = _parse(name)
     if not importlib.util.find_spec("jax_cuda12_plugin"):
-        raise UserError(
-            "plan needs the GPU compiler: pip install '.[gpu-compiler]' in the checkout."
-        )
+        raise UserError("plan needs the GPU compiler: pip install 'mage-jax[gpu-compiler]'")
     local = min(count, _CARDS_PER_HOST)
     devices = topologies.get_topology_desc(
         platform="cuda", target_config=_target(card), topology=f"1x{count // local}x{local}"

@@ -64,7 +64,7 @@ def _parse(name: str) -> tuple[_Generation, int]:
 
 def _describe(generation: _Generation, chips: int, chips_per_host: int) -> list[jax.Device]:
     if not importlib.util.find_spec("libtpu"):
-        raise UserError("plan needs the TPU compiler: pip install '.[tpu]' in the checkout.")
+        raise UserError("plan needs the TPU compiler: pip install 'mage-jax[tpu]'")
     return topologies.get_topology_desc(
         f"{generation.compiler_name}:{generation.shapes[chips]}",
         "tpu",

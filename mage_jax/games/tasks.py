@@ -60,8 +60,8 @@ def require_extra(extra: str, modules: Iterable[str]) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise UserError(
-                f"The game '{extra}' needs the module '{module}'. In the project's folder, run: "
-                f"pip install '.[{extra}]'"
+                f"The game '{extra}' needs the module '{module}', which is an extra: "
+                f"pip install 'mage-jax[{extra}]'"
             )
 
 

@@ -53,7 +53,7 @@ def require_wandb() -> None:
         import wandb  # noqa: F401
     except ImportError as error:
         raise UserError(
-            "wandb.project needs the 'wandb' extra: pip install '.[wandb]' in mage-jax's folder."
+            "wandb.project needs the 'wandb' extra: pip install 'mage-jax[wandb]'"
         ) from error
 
 

@@ -56,7 +56,7 @@ def test_a_missing_extra_says_what_to_install(game, module):
         f"from mage_jax.games.loading import load_game; load_game({game!r}, {{}})"
     )
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert "UserError" in error and f"pip install '.[{game}]'" in error
+    assert "UserError" in error and f"pip install 'mage-jax[{game}]'" in error
 
 
 def test_a_file_over_the_limit_is_refused(tmp_path):
