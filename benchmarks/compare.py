@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks import random_model, workloads
 from benchmarks.work import Job, Replay, Result, Sample, Side, Step
-from mage_jax.devices import machine
+from mage_jax.devices import allocator, machine
 from mage_jax.models import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -103,12 +103,16 @@ def summarise(results: Results) -> dict[str, Any]:
         for name, runs in results.items()
     }
     peers = [sides[name]["median_seconds"] for name in (TRANSFORMERS, TUNIX) if name in sides]
-    ratio = min(peers) / sides[OURS]["median_seconds"] if peers else None
-    return {"ratio": ratio, "sides": sides}
+    ours = sides[OURS]["median_seconds"]
+    ratio = min(peers) / ours if peers else None
+    by_hand = sides[BY_HAND]["median_seconds"] / ours if BY_HAND in sides else None
+    return {"ratio": ratio, "ratio_prefilled_once": by_hand, "sides": sides}
 
 
 def describe(name: str, work: Mapping[str, Any]) -> str:
     lines = [f"{name}: " + (f"{work['ratio']:.2f}×" if work["ratio"] else "no peer runs here")]
+    if by_hand := work["ratio_prefilled_once"]:
+        lines[0] += f", or {by_hand:.2f}× if the peer prefills each prompt once"
     for side, figures in work["sides"].items():
         runs = figures["seconds"]
         lines.append(
@@ -139,8 +143,10 @@ def main() -> None:
         TRANSFORMERS: (flags.pytorch, "pytorch"),
         TUNIX: (flags.tunix, "tunix_sampler"),
     }
-    sides = {name: Side(python, module) for name, (python, module) in modules.items() if python}
     platform = "tpu" if machine.has_tpu() else "gpu" if machine.has_gpu() else "cpu"
+    # On a CPU the command has the allocator keep freed memory, so every side gets that setting.
+    shared = allocator.ENVIRONMENT if platform == "cpu" else {}
+    sides = {name: Side(*how, shared) for name, how in modules.items() if how[0]}
     with contextlib.ExitStack() as stack:
         if flags.random_weights:
             random_model.write(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -151,11 +157,14 @@ def main() -> None:
             stack.callback(side.close)
         rate = bench.run(OURS, "multiply", None).figures["gflops"]
         print(f"A large matrix product runs at {rate:.0f} GFLOP/s.", flush=True)
-        report: dict[str, Any] = {"ratios": {}, "matrix_product_gflops": rate, "works": {}}
+        report: dict[str, Any] = {"ratios": {}, "ratios_prefilled_once": {}, "works": {}}
+        report["matrix_product_gflops"] = rate
         for name in (name for name in WORKS if name[0] in flags.works):
             work = report["works"][name] = summarise(bench.alternate(WORKS[name](), flags.repeats))
             if ratio := work["ratio"]:  # C has the lower of its two.
                 report["ratios"][name[0]] = min(ratio, report["ratios"].get(name[0], ratio))
+            if by_hand := work["ratio_prefilled_once"]:
+                report["ratios_prefilled_once"][name[0]] = by_hand
             print(describe(name, work), flush=True)
             if flags.json:
                 flags.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -16,7 +16,6 @@ from benchmarks.work import Job, Replay, Result, Sample, Step, Turn, serve
 from mage_jax import training
 from mage_jax.config.checking import freeze, to_config
 from mage_jax.config.settings import Settings
-from mage_jax.devices.allocator import keep_freed_memory
 from mage_jax.devices.kernels import make_ready
 from mage_jax.devices.placement import place
 from mage_jax.devices.startup import start_up
@@ -186,5 +185,4 @@ def _turn(example: packing.Example) -> Turn:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()  # As the command does.
     serve(sample=warmed_up(sample), learn=warmed_up(learn), step=warmed_up(step), multiply=multiply)

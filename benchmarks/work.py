@@ -7,7 +7,7 @@ import dataclasses
 import os
 import pickle
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +93,10 @@ class Job:
 class Side:
     """A module's `serve`, in a process that keeps its compiled programs until it is closed."""
 
-    def __init__(self, python: str, module: str) -> None:
+    def __init__(
+        self, python: str, module: str, environment: Mapping[str, str] | None = None
+    ) -> None:
+        self._environment = {**os.environ, **(environment or {})}
         self._command = [python, "-m", f"benchmarks.{module}"]
         self._process: subprocess.Popen | None = None
 
@@ -103,6 +106,7 @@ class Side:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=Path(__file__).parent.parent,
+            env=self._environment,
         )
         assert self._process.stdin and self._process.stdout
         pickle.dump(job, self._process.stdin)

@@ -1,7 +1,11 @@
 """Both sides of the benchmark do the same work, on a random model small enough for a test."""
 
 import dataclasses
+import io
+import pickle
+import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -42,9 +46,25 @@ def test_a_step_of_several_minibatches_has_pytorchs_loss_with_equal_turns_merged
         compare.check_agreement("", ours, bench.run(compare.TRANSFORMERS, "replay", replay), 1e-4)
 
 
+def test_every_side_starts_with_the_same_allocator_setting(monkeypatch, tmp_path):
+    def start(command, env, **_):
+        started[command[-1]] = env["MALLOC_MMAP_MAX_"]
+        answers = b"".join([pickle.dumps(Result(1, 0, {"gflops": 1, "sampled": 1}))] * 2)
+        return mock.Mock(stdin=io.BytesIO(), stdout=io.BytesIO(answers))
+
+    started = {}
+    monkeypatch.setattr(subprocess, "Popen", start)
+    monkeypatch.setattr(compare.hub, "fetch", lambda *_: tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", "--works=B", "--repeats=1", "--pytorch=a", "--tunix=b"])
+    compare.main()
+    assert started == {f"benchmarks.{name}": "0" for name in ("ours", "pytorch", "tunix_sampler")}
+
+
 def test_a_ratio_is_against_the_fastest_peer_and_needs_equal_work():
     times = {compare.OURS: [1, 2, 9], compare.TRANSFORMERS: [8], compare.TUNIX: [6]}
     results = {side: [Result(each) for each in runs] for side, runs in times.items()}
-    assert compare.summarise(results | {compare.BY_HAND: [Result(1)]})["ratio"] == 3
+    summary = compare.summarise(results | {compare.BY_HAND: [Result(1)]})
+    heading = compare.describe("A", summary).splitlines()[0]
+    assert heading == "A: 3.00×, or 0.50× if the peer prefills each prompt once"
     with pytest.raises(SystemExit, match=r"loss is 1\.0 for mage_jax, but 1\.01 for peer"):
         compare.check_agreement("peer", *(Result(1, 0, {"loss": x}) for x in (1.0, 1.01)), 1e-3)

@@ -10,6 +10,12 @@ import platform
 from mage_jax.devices import machine
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From malloc.h.
+# What gives any other process the same setting from its start.
+ENVIRONMENT = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "1000000000000",
+}
 
 
 def keep_freed_memory() -> None:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mage_jax import seeds
-from mage_jax.sampling.backends import cpu, tpu
+from mage_jax.models import attention
+from mage_jax.sampling.backends import cpu, cpu_in_place, tpu
 from mage_jax.sampling.backends.gathered import Gathered
 from mage_jax.sampling.batches import Span, decode_batch, prefill_batches
 from mage_jax.sampling.drawing import SamplingOptions
@@ -60,6 +61,23 @@ def test_decoding_over_unstacked_weights_in_pieces_equals_uncached(rank, monkeyp
     for arrays in (toy.variables(model, seed) for seed in (0, 1)):
         scheduler = sampler.serving({"agent": arrays}, SamplingOptions(1.0))
         assert_uncached(requests, scheduler.complete(requests), arrays)
+
+
+@pytest.mark.parametrize("group", [1, 3])
+def test_a_cpu_attends_in_place_like_plain_attention(group):
+    """A copy of the rows' keys alone would take more memory than all of its temporaries."""
+    random = np.random.default_rng(0)
+    cache = random.standard_normal((4 * 1000, 64), np.float32)
+    queries = random.standard_normal((5, 2 * group, 64), np.float32)
+    starts, context = 1000 * np.arange(4), random.integers(1000, size=(5, 203))
+    mask = (random.random(context.shape) < 0.7) & (np.arange(203) < 3 + 50 * np.arange(5)[:, None])
+    mask[:, 1] = True
+    inputs = (queries, cache, starts, context, mask)
+    keys, values = np.split(cache[context[..., None] + starts], 2, axis=2)
+    expected = attention.plain(queries[:, None], keys, values, mask[:, None])[:, 0]
+    program = cpu_in_place.attend.lower(*inputs).compile()
+    np.testing.assert_allclose(program(*inputs), expected, rtol=0, atol=1e-5)
+    assert program.memory_analysis().temp_size_in_bytes < keys.nbytes / 2
 
 
 @pytest.mark.parametrize("page_size", [1, 4])

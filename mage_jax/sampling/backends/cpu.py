@@ -1,4 +1,4 @@
-"""The back end for one CPU, which copies a few rows' pages at a time to stay in its own cache."""
+"""The back end for one CPU, which reads pages in place or copies a few rows' at a time."""
 
 import dataclasses
 import functools
@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from mage_jax.forest import bucket
 from mage_jax.models import attention, logits, sharding, weights
 from mage_jax.models.decoder import Attend, Decoder, Variables
+from mage_jax.sampling.backends import cpu_in_place
 from mage_jax.sampling.backends.gathered import Gathered
 from mage_jax.sampling.cache import Queries, masks, places
 from mage_jax.sampling.shapes import SamplerShapes
 
 _PIECE_BYTES = 2**21
+_FEW_ROWS = 16  # Up to here, transposing the logits costs less than repacking the output matrix.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Piecewise(Gathered):
     """The cache is [L · 2·K · P · page size, E], where each head's context is read in long runs.
 
     Attributes:
-      unstacked: Whether decoding uses the copy that `weights.unstack` makes.
+      unstacked: Whether decoding uses the copy that `weights.unstack` makes, and reads the
+        cache in place. Both compile slowly, so they are for large models.
     """
 
     name: ClassVar[str] = "plain attention over a few rows at a time"
@@ -53,8 +56,7 @@ class Piecewise(Gathered):
     def prefill(
         self, decoder: Decoder, shapes: SamplerShapes, rows: Queries, backend: attention.Backend
     ) -> Attend:
-        mask_of, size = masks(rows, shapes, decoder), shapes.page_size
-        context = (rows.pages[..., None] * size + jnp.arange(size)).reshape(len(rows.pages), -1)
+        mask_of, context = masks(rows, shapes, decoder), _context(shapes, rows)
 
         def attend(
             queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any, layer: jax.Array
@@ -77,6 +79,23 @@ class Piecewise(Gathered):
 
         return attend
 
+    def decode(self, decoder: Decoder, shapes: SamplerShapes, rows: Queries) -> Attend:
+        """Responses that share a row copy its pages, since that one copy serves them all."""
+        group = decoder.architecture.heads // decoder.architecture.kv_heads
+        alone = rows.tokens.shape[1] == 1
+        if not (self.unstacked and alone and group <= cpu_in_place.MOST_GROUPED_HEADS):
+            return super().decode(decoder, shapes, rows)
+        mask_of, context = masks(rows, shapes, decoder), _context(shapes, rows)
+
+        def attend(
+            queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any, layer: jax.Array
+        ) -> tuple[jax.Array, jax.Array]:
+            cache = self.write(shapes, rows, keys, values, cache, layer)
+            starts, mask = _starts(shapes, keys, layer), mask_of(layer)[:, 0]
+            return cpu_in_place.attend(queries[:, 0], cache, starts, context, mask)[:, None], cache
+
+        return attend
+
     def for_decoding(
         self, decoder: Decoder, policies: Mapping[str, Variables]
     ) -> Callable[[str], Variables]:
@@ -85,7 +104,14 @@ class Piecewise(Gathered):
         return functools.cache(lambda name: weights.unstack(decoder, policies[name]))
 
     def open_logits(self, hidden: jax.Array, head: jax.Array, writable: Any) -> jax.Array:
-        return logits.open_logits(hidden, head, writable, head_first=self.unstacked)
+        few = math.prod(hidden.shape[:-1]) <= _FEW_ROWS
+        return logits.open_logits(hidden, head, writable, head_first=self.unstacked and few)
+
+
+def _context(shapes: SamplerShapes, rows: Queries) -> jax.Array:
+    """[B, S] The place of each token of the rows' pages, within a head's run of vectors."""
+    size = shapes.page_size
+    return (rows.pages[..., None] * size + jnp.arange(size)).reshape(len(rows.pages), -1)
 
 
 def _starts(shapes: SamplerShapes, keys: jax.Array, layer: jax.Array) -> jax.Array:
