@@ -11,6 +11,7 @@ import jax
 from ml_collections import ConfigDict
 
 from mage_jax.config.checking import freeze
+from mage_jax.config.sections.learning import LossSettings
 from mage_jax.config.settings import Settings
 from mage_jax.devices import hosts, kernels, memory
 from mage_jax.devices.placement import Placement, place
@@ -32,8 +33,9 @@ def examine(config: ConfigDict, location: str | os.PathLike) -> Findings:
       location: A work directory. Any run in it is left as it is.
     """
     start_up()
-    settings, workdir = _for_trial(freeze(config)), Workdir(location)
-    architecture, measured = architecture_of(settings.model), dict[str, float]()
+    given, workdir = freeze(config), Workdir(location)
+    settings, architecture = _for_trial(given), architecture_of(given.model)
+    measured: dict[str, float] = {}
     chosen = place(settings, architecture, (), jax.devices(), jax.local_devices())
     protect_chips(chosen.sampler.decoder.mesh)
     checks = [
@@ -48,13 +50,13 @@ def examine(config: ConfigDict, location: str | os.PathLike) -> Findings:
     trial = Trial(settings, placement, measured)
     checks.append(_on_all_hosts("update", trial.check_update))
     checks.append(_on_all_hosts("agreement", trial.check_agreement))
-    return Findings(_describe(settings, placement), checks, hosts.all_gather(measured)[0])
+    return Findings(_describe(given, placement), checks, hosts.all_gather(measured)[0])
 
 
 def _for_trial(settings: Settings) -> Settings:
-    """Random weights, and a loss that is measured against the sampler's log-probabilities."""
-    model = dataclasses.replace(settings.model, random_weights=True)
-    loss = dataclasses.replace(settings.loss, recompute_logprobs=False)
+    """Random weights, and PPO against the sampler's log-probabilities. Not every loss falls."""
+    model = dataclasses.replace(settings.model, source="tiny")
+    loss = LossSettings(kl_weight=settings.loss.kl_weight)
     return dataclasses.replace(settings, model=model, loss=loss)
 
 

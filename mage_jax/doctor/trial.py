@@ -25,7 +25,7 @@ from mage_jax.tracking.metrics import update_flops
 
 _LONGEST, _MOST_NEW_TOKENS = 2048, 128
 _MICROBATCHES, _UPDATES = 4, 4
-_ADAPTER_RATE, _FULL_RATE = 1e-4, 1e-5  # Enough to show through bfloat16's rounding.
+_ADAPTER_RATE, _FULL_RATE, _SGD_RATE = 1e-4, 1e-5, 5e-2  # These show through bfloat16's rounding.
 _CPU_FLOAT32_GAP, _GAP = 1e-4, 5e-2  # Of the mean difference in log-probability.
 
 
@@ -42,7 +42,8 @@ class Trial:
         )
         self._weights.writable[:] = True
         self._peak = roofline.peak_of(jax.local_devices()[0].device_kind)
-        self._rates = Rates(_ADAPTER_RATE if settings.model.lora_rank else _FULL_RATE, 0.0)
+        rate = _ADAPTER_RATE if settings.model.lora_rank else _FULL_RATE
+        self._rates = Rates(_SGD_RATE if settings.optimizer.name == "sgd" else rate, 0.0)
 
     def check_update(self) -> str:
         """A few updates that reward the same responses lower their loss."""

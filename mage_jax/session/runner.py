@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from mage_jax.devices import hosts
-from mage_jax.errors import RunError, Stopped, UserError
+from mage_jax.errors import Stopped
 from mage_jax.models.decoder import Variables
 from mage_jax.rollout.lookahead import HeadStart, Lookahead
 from mage_jax.rollout.records import Matchup, MetaEpisode
@@ -56,7 +56,7 @@ class RolloutRunner:
         own, *later = map(_this_hosts_share, steps)
         ahead = Lookahead(list(itertools.chain(*later)), head_start, self.sampler.rows)
         scheduler = self.sampler.serving(policies, options)
-        with hosts.failing_together(RunError, UserError):
+        with hosts.failing_together(Exception):
             played = self.workers.play(own, scheduler, lambda: bool(self.stop.signal), ahead)
         self.usage = scheduler.usage
         results = hosts.all_gather((self.stop.signal, played or [], ahead.head_start()))

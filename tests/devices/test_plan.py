@@ -73,6 +73,14 @@ def test_gpu_debug_fits_a_24_gb_card():
 
 @needs_gpu_compiler
 @pytest.mark.slow
+def test_the_papers_longest_recipe_fits_eight_h100s():
+    plan = run("plan", "--config=paper:kuhn", "--topology=h100x8", "--json").json()
+    assert plan["fits"] and plan["temporary_bytes"]["update"] > 1e9
+    assert plan["resident_bytes"]["training state"] == pytest.approx(4.02e9 * 12 / 8, rel=0.01)
+
+
+@needs_gpu_compiler
+@pytest.mark.slow
 def test_a_config_that_is_too_large_for_its_cards_is_told_what_to_change():
     flags = ("--topology=rtx4090x2", "--config.sampler.cache_tokens=400000000", "--json")
     plan = run("plan", SMALL, *flags).json()

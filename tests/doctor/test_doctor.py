@@ -46,6 +46,13 @@ def test_it_passes_on_four_devices_with_no_config_and_leaves_a_run_as_it_is(tmp_
 
 
 @pytest.mark.slow
+def test_it_passes_with_an_earlier_run_as_the_model_and_another_loss_and_optimiser(tmp_path):
+    train(tmp_path, "steps=1").succeeded()
+    flags = (f"model.source=run:{tmp_path}", "loss.name=cispo", "optimizer.name=sgd")
+    call("doctor", SMALL, f"--workdir={tmp_path}", *(f"--config.{x}" for x in flags)).succeeded()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [True, False])
 def test_two_hosts_pass_only_with_one_work_directory(tmp_path, shared):
     with contextlib.ExitStack() as stack:
