@@ -34,14 +34,17 @@ def get_config(variant: str = "") -> ConfigDict:
 
 def _smol() -> ConfigDict:
     config = mage_jax.get_config("kuhn_smol")
-    config.eval.every = config.steps  # Scores the model after its warm start too.
+    # `eval.every` has the model scored after its warm start too.
+    config.steps = config.optimizer.decay_steps = config.eval.every = 55
     config.warm_start.update(steps=8, batch=256, learning_rate=1e-3, notes=("opponent",))
     # A low temperature keeps stray words rare, and each of those is a branch that costs tokens.
-    config.rollout.update(prompt_tokens=160, response_tokens=24, temperature=0.6)
+    config.rollout.update(groups=384, prompt_tokens=160, response_tokens=24, temperature=0.6)
     # Adam's first steps are its largest, and at the full rate they break the notes' format.
-    config.optimizer.update(learning_rate=2e-4, warmup_steps=5)
+    config.optimizer.update(learning_rate=3e-4, warmup_steps=5)
+    # The model soon folds the Queen as surely as the Jack. An entropy bonus fades at such a
+    # certainty, whereas the KL to the warm start's random play keeps the call being tried.
+    config.loss.update(kl_weight=0.8, entropy_weight=0.6, text_entropy_share=0.0)
     config.learner.row_tokens = 352
-    config.loss.text_entropy_share = 0.0
     config.sampler.update(rows=256, cache_tokens=16384)
     config.checkpoint.every = 5
     return config
@@ -49,13 +52,18 @@ def _smol() -> ConfigDict:
 
 def _tiny() -> ConfigDict:
     config = mage_jax.get_config("kuhn_tiny")
-    config.steps = config.optimizer.decay_steps = config.eval.every = 400
-    config.warm_start.update(steps=150, batch=256, learning_rate=3e-3)
-    config.rollout.update(groups=128, prompt_tokens=48, response_tokens=10)
-    config.loss.text_entropy_share = 0.02
+    config.steps = config.optimizer.decay_steps = config.eval.every = 600
+    config.warm_start.update(steps=700, batch=64, learning_rate=3e-3)
+    config.rollout.update(groups=128, group_size=4, prompt_tokens=48, response_tokens=10)
+    config.rollout.length_penalty = 2.0
     # A note has no episode signal, so for it the episode advantage is only noise.
-    config.credit.step_weight = 4.0
-    config.loss.entropy_weight = 3.7
-    config.loss.final_entropy_share = 0.3
-    config.optimizer.final_rate_share = 0.3
+    config.credit.step_weight = 16.0
+    # An entropy bonus would turn notes into random words. The KL keeps them in form, and keeps
+    # every sort in use until the agent has learned to read one.
+    config.loss.update(entropy_weight=8.0, final_entropy_share=0.4, text_entropy_share=0.0)
+    config.loss.kl_weight = 0.15
+    # At a higher rate, the model forgets how to describe a hand before that has begun to pay.
+    config.optimizer.update(learning_rate=3.5e-4, warmup_steps=10, final_rate_share=0.7)
+    config.checkpoint.every = config.transcripts.every = 100
+    config.transcripts.groups = config.rollout.groups
     return config
