@@ -1,4 +1,7 @@
-"""A league run that is killed again and again ends exactly where an unbroken one does."""
+"""A run that is killed again and again ends exactly where an unbroken one does.
+
+It has a warm start, guided text, lookahead, a mixture of games and snapshots.
+"""
 
 import random
 import re
@@ -7,6 +10,7 @@ import time
 import psutil
 import pytest
 
+from tests import commands
 from tests.commands import (
     Process,
     assert_same_run,
@@ -18,14 +22,25 @@ from tests.commands import (
     wait_until,
 )
 
-KILLS, STEPS = 30, 100
-# Saves, snapshots, evictions and evaluations come often, so that kills land in them.
-FLAGS = (
-    *(f"steps={STEPS}", "rollout.groups=8", "checkpoint.every=2", "transcripts.every=3"),
-    *("population.snapshot_every=3", "population.capacity=4"),
-    *("eval.every=10", "eval.tasks=8", "eval.opponents=()"),
-)
-COMMAND = ("train", "--config=kuhn_league", *(f"--config.{flag}" for flag in FLAGS))
+KILLS, STEPS, WARM_STEPS = 30, 70, 16
+COMMAND = ("train", f"--config={__file__}")
+
+
+def get_config():
+    """Saves, snapshots, evictions and evaluations come often, so that kills land in them."""
+    config = commands.get_config()
+    config.steps = STEPS
+    config.warm_start.update(steps=WARM_STEPS, batch=16, learning_rate=1e-2)
+    config.rollout.update(constrained=False, guided=True, prompt_tokens=100, response_tokens=12)
+    config.rollout.lookahead = 1
+    config.game.mixture = {"arms": {"name": "bandit", "weight": 0.5}}
+    config.population.opponents = (*config.population.opponents, "snapshots=1")
+    config.population.update(snapshot_every=3, capacity=4)
+    config.sampler.rows = 16
+    config.optimizer.learning_rate = 1e-3
+    config.transcripts.every = 3
+    config.eval.update(every=10, tasks=4)
+    return config
 
 
 def kill_at_random(workdir, rng):
@@ -52,7 +67,7 @@ def kill_at_random(workdir, rng):
 
 
 def steps_taken(process):
-    return re.findall(r"^step \d+/", process.stderr(), re.MULTILINE)
+    return re.findall(r"^(?:step|warm start) \d+/", process.stderr(), re.MULTILINE)
 
 
 @pytest.mark.slow
@@ -64,11 +79,15 @@ def test_thirty_kills_change_nothing(tmp_path):
         saved.append(max(checkpoint_steps(killed), default=0))
     print(f"The newest checkpoint after each kill: {saved}")
     assert saved == sorted(saved) and len(set(saved)) > KILLS // 3
+    assert saved.count(0) > 1, "No kill fell in the warm start."
 
     for workdir in (killed, unbroken):
         run(*COMMAND, f"--workdir={workdir}").succeeded()
     assert_same_run(killed, unbroken)
-    assert any("opponent/snapshot" in name for name in untimed_metrics(killed)[-1])
+    rows = untimed_metrics(killed)
+    assert any(row["staleness"] for row in rows)
+    for kind in ("opponent/snapshot", "game/arms/"):
+        assert any(name.startswith(kind) for row in rows for name in row)
     assert snapshots(killed) == snapshots(unbroken) != {}
 
 
