@@ -116,7 +116,8 @@ def _import_file(file: str) -> ModuleType:
 def _import_module(name: str) -> ModuleType:
     module = importlib.import_module(name)
     file = getattr(module, "__file__", None)
-    if file and not name.startswith("mage_jax.") and name not in _sources:
+    theirs = name.partition(".")[0] in {"mage_jax", *sys.stdlib_module_names}
+    if file and not theirs and name not in _sources:
         path = Path(file)
         root = path.parents[name.count(".") + (path.stem == "__init__")]
         if root.name not in ("site-packages", "dist-packages"):

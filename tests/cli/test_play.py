@@ -132,7 +132,7 @@ def test_a_model_cannot_send_escape_codes_to_the_terminal(play, monkeypatch):
         (["--opponent=snapshots"], "snapshot:STEP"),
         (["--opponent=snapshot:9"], "is missing"),
         (["--episodes=0"], "from 1 to 100"),
-        (["--seat=2"], "invalid choice"),
+        (["--seat=2"], "from 0 to 1"),
         ([*LADDER, *ROOMY, "--seat=1"], "has one seat"),
     ],
 )

@@ -31,6 +31,8 @@ TURN = {
     "response",
     "reward",
     "penalty",
+    "invalid",
+    "cut_off",
     "return",
     "advantage",
 }

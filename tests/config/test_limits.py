@@ -18,7 +18,7 @@ UNLIMITED = {
     *("profile_step", "population.snapshot_every", "rollout.note_characters", "eval.every"),
     *("eval.top_k", "checkpoint.every", "checkpoint.keep", "transcripts.every"),
     *("transcripts.groups", "api.max_tokens", "api.token_budget", "learner.logit_chunk"),
-    *("learner.minibatch_turns", "learner.minibatch_rows"),
+    *("learner.minibatch_turns", "learner.minibatch_rows", "rollout.blocks_after"),
 }
 DEVICE_COUNTS = {"sampler.replicas", "mesh.data", "mesh.fsdp", "mesh.tensor"}
 

@@ -12,6 +12,7 @@ from mage_jax import Outcome, UserError, View, get_config
 from mage_jax.games.checking.quick import quick_check
 from mage_jax.games.loading import load_game, load_opponent
 from mage_jax.population.pool import parse_pool, with_absolute_paths
+from mage_jax.user_code import forget_edited, import_function
 from mage_jax.workdir.logs import to_line
 from tests.commands import SMALL, call
 from tests.games import manual
@@ -20,6 +21,7 @@ from tests.rollout import toys
 EVAL = ("eval", SMALL, "--policy=random", "--json", "--config.population.opponents=")
 EVAL += ("--config.rollout.prompt_tokens=200", "--config.learner.row_tokens=0")
 GAME = """
+from mage_jax.user_code import forget_edited, import_function
 from tests.rollout.toys import Climb, Ladder
 from mage_jax import Outcome, View
 {}
@@ -124,6 +126,15 @@ def test_an_edited_file_is_loaded_again(tmp_path, edited):
     (tmp_path / edited).write_text((tmp_path / edited).read_text().replace("1", "5"))
     assert load_game(f"{tmp_path}/game.py:Mine", {}).max_turns == 6
     assert Path(sys.modules["turns_beside"].__file__).parent == tmp_path
+
+
+def test_an_edit_reloads_nothing_of_pythons_own_library(tmp_path):
+    statistics = sys.modules[import_function("statistics:mean", "credit.function").__module__]
+    for value in (1, 2):
+        (tmp_path / "mine.py").write_text(f"def value(): return {value}")
+        forget_edited()
+        assert import_function(f"{tmp_path}/mine.py:value", "credit.function")() == value
+    assert sys.modules["statistics"] is statistics
 
 
 @pytest.mark.parametrize(("weight", "share"), [("", 1 / 2), ("=3", 3 / 4)])
