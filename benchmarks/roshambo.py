@@ -1,0 +1,40 @@
+"""Gives the scores of the rock-paper-scissors benchmark, from each run's last evaluation.
+
+python -m benchmarks.roshambo runs/roshambo
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def summary(totals: Sequence[Mapping[str, Any]]) -> str:
+    """The benchmark's three figures against the bots of `totals`, each with its standard error."""
+    mean = sum(total["score"] for total in totals) / len(totals)
+    error = math.hypot(*(total["stderr"] for total in totals)) / len(totals)
+    worst = min(totals, key=lambda total: total["score"])
+    return (
+        f"{len(totals)} bots: return {mean:.1f} ± {error:.1f},"
+        f" exploitability {-worst['score']:.1f} ± {worst['stderr']:.1f} ({worst['opponent']}),"
+        f" aggregate {mean + worst['score']:.1f} ± {math.hypot(error, worst['stderr']):.1f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workdirs", type=Path, nargs="+")
+    for workdir in parser.parse_args().workdirs:
+        evaluation = json.loads((workdir / "evaluations.jsonl").read_text().splitlines()[-1])
+        unseen = json.loads((workdir / "config.json").read_text())["config"]["eval"]["opponents"]
+        totals = [total for total in evaluation["totals"] if total["opponent"] != "all"]
+        print(f"{workdir.name}, {summary(totals)}")
+        if unseen:
+            held_out = [total for total in totals if total["opponent"] in unseen]
+            print(f"{workdir.name}, never trained against, {summary(held_out)}")
+
+
+if __name__ == "__main__":
+    main()
