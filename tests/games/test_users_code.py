@@ -21,7 +21,6 @@ from tests.rollout import toys
 EVAL = ("eval", SMALL, "--policy=random", "--json", "--config.population.opponents=")
 EVAL += ("--config.rollout.prompt_tokens=200", "--config.learner.row_tokens=0")
 GAME = """
-from mage_jax.user_code import forget_edited, import_function
 from tests.rollout.toys import Climb, Ladder
 from mage_jax import Outcome, View
 {}
