@@ -101,7 +101,7 @@ def test_snapshots_hold_the_agents_weights_load_once_and_compile_nothing(
 
     def watched(run):
         with jax.log_compiles(run.step >= 2):
-            take_step(run)
+            return take_step(run)
 
     monkeypatch.setattr(Policies, "load", spy)
     monkeypatch.setattr(training, "take_step", watched)

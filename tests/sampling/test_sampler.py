@@ -91,7 +91,7 @@ def test_short_turns_on_long_unrelated_contexts_share_a_prefill_call():
     spec = toy.sampler_spec(prefill_rows=1, least_tokens=4, least_rows=16)
     spans = [Span((5,) * 63, 60, list(range(64 * row, 64 * row + 63))) for row in range(5)]
     calls = prefill_batches(spans, spec.shapes, spec.backend)
-    assert [rows.tokens.shape for rows, _ in calls] == [(4, 4), (1, 16)]
+    assert [rows.tokens.shape for rows, _ in calls] == [(8, 4)]
 
     sampler = Sampler(spec, toy.WRITABLE, toy.CODEC)
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
