@@ -127,7 +127,7 @@ def _import_module(name: str) -> ModuleType:
 
 def _note_sources(folder: Path) -> None:
     """Notes the text of each module that has been imported from `folder`."""
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():  # Another thread may be importing.
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         if name in _sources or name.partition(".")[0] == "mage_jax":
             continue

@@ -38,7 +38,7 @@ def get_config(name: str) -> ConfigDict:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-        if lines or isinstance(error, SyntaxError):
+        if lines or not isinstance(error, KeyError | TypeError):
             problem = f"{type(error).__name__}: {error}"
         elif isinstance(error, KeyError):
             problem = "it must define get_config()."
