@@ -12,6 +12,7 @@ from mage_jax.learning import objectives, packing, update
 from mage_jax.learning.batch import Batch
 from mage_jax.learning.gradient import Constants, LearnerSpec
 from mage_jax.learning.optimizers import Rates
+from mage_jax.models import sharding
 
 _MOST_SKIPS_IN_A_ROW = 3
 _PER_TOKEN = ("loss", "entropy", "kl", "approx_kl", "clip_fraction")
@@ -48,7 +49,7 @@ class Learner:
         batches: Iterable[Batch] = map(prepare, minibatches)
         if self.spec.loss.recompute_logprobs or self.spec.loss.sampler_weight_cap:
             before = (self.spec, self.state.trained, self.constants)
-            batches = [update.rescore(*before, batch) for batch in batches]
+            batches = [jax.block_until_ready(update.rescore(*before, batch)) for batch in batches]
         results = []
         for batch in batches:
             self.updating = True
@@ -56,6 +57,7 @@ class Learner:
                 self.spec, self.optimizer, self.state, self.constants, batch, rates
             )
             results.append(result)
+            sharding.limit_queue(results)
         results = jax.device_get(results)
         for result in results:
             if result["skipped_updates"] and self.spec.loss.name not in objectives.BUILT_IN:

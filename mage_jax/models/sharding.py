@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 ROWS = ("data", "fsdp")  # The mesh axes that split the rows of a batch.
+_MOST_QUEUED = 16
 _MESH_AXIS = {"width": "fsdp", "heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}
 
 
@@ -57,3 +58,12 @@ def part_on(mesh: Mesh, tree: Any) -> Any:
 
 def platform(mesh: Mesh) -> str:
     return mesh.devices.flat[0].platform
+
+
+def limit_queue(outputs: Sequence[Any]) -> None:
+    """Waits until only the last few of the calls with these `outputs` can still be running.
+
+    On several CPU devices, XLA deadlocks once 32 programs with collectives are queued.
+    """
+    if len(outputs) > _MOST_QUEUED:
+        jax.block_until_ready(outputs[-_MOST_QUEUED - 1])

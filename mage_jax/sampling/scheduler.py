@@ -10,6 +10,7 @@ import numpy as np
 
 from mage_jax.errors import Diverged
 from mage_jax.forest import bucket, coarse_bucket
+from mage_jax.models import sharding
 from mage_jax.models.decoder import Variables
 from mage_jax.sampling import programs
 from mage_jax.sampling.batches import Span, decode_batch, padded, prefill_batches
@@ -188,6 +189,7 @@ class Scheduler:
                 self._spec, variables, self._device.cache, rows
             )
             calls.append((hidden, finals))
+            sharding.limit_queue(calls)
         ends = (np.asarray(each).reshape(-1, each.shape[-1])[finals] for each, finals in calls)
         outputs.update(zip(spans, itertools.chain.from_iterable(ends), strict=True))
         return np.array([outputs[page] for page in last_pages])
