@@ -103,7 +103,8 @@ def run_doctor(flags: Namespace) -> None:
     if config is None:
         preset = "kuhn_tiny" if jax.default_backend() == "cpu" else "gpu_debug"
         config = override(get_config(preset), flags.overrides)
-    findings = examine(config, flags.workdir)
+    with printing_to_stderr():  # On CPUs, the hosts announce each of their connections.
+        findings = examine(config, flags.workdir)
     print(json.dumps(findings.to_json(), indent=2) if flags.json else findings, flush=True)
     hosts.all_gather(None)  # A host that exits first would take the others' reports with it.
     if failed := [check.name for check in findings.checks if not check.ok]:
