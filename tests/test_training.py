@@ -128,6 +128,7 @@ def test_a_run_without_its_checkpoints_starts_again_only_if_a_kill_could_explain
     assert len(untimed_metrics(copy)) == 5
 
 
+@pytest.mark.slow
 def test_a_run_killed_while_it_replaces_its_only_checkpoint_resumes_bit_for_bit(tmp_path):
     """All in real processes: this one has more threads, and so adds up in another order."""
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from mage_jax.config.sections.games import GameSettings
+from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.alfworld import data, simulator
@@ -194,7 +195,7 @@ def test_the_planner_wins_real_games_through_the_game_host(real_games, split, ta
     commands = [command.replace("put ", "move ").replace(" in/on ", " to ") for command in commands]
     answer = scripts.in_turn(*(f"<think>Next.</think><action>{c}</action>" for c in commands))
     rollout = RolloutSettings(constrained=False, prompt_tokens=16384)
-    setup = WorkerSetup(GameSettings("alfworld", options), rollout, scripts.CHAT)
+    setup = WorkerSetup(GameSettings("alfworld", options), rollout, PromptSettings(), scripts.CHAT)
     with contextlib.closing(GameWorkers(setup)) as hosts:
         (meta,) = hosts.play(
             [scripts.matchup(NOBODY, (0,), held_out=True)],

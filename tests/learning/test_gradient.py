@@ -49,6 +49,7 @@ def test_packed_equals_separate_sequences(on_one_device):
     assert_same(on_one_device, separate.naive_gradient(SCORED, MOVED, START, "params"))
 
 
+@pytest.mark.slow
 def test_the_text_entropy_share_scales_the_bonus_of_free_text_alone():
     def means(share):
         settings = LossSettings(text_entropy_share=share)

@@ -15,6 +15,7 @@ CONVERSATIONS = [
 ]
 
 
+@pytest.mark.slow
 def test_the_first_loss_and_gradient_equal_pytorchs(tmp_path):
     import transformers
 

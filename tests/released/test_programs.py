@@ -76,6 +76,7 @@ def test_the_example_game_conforms_and_trains(tmp_path):
     assert f"opponent/{statue}" in commands.untimed_metrics(tmp_path)[0]
 
 
+@pytest.mark.slow
 def test_the_api_pages_examples_run(tmp_path, monkeypatch, capsys):
     page = (PROGRAMS / "api_page.txt").read_text()
     script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
