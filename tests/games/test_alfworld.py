@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 
 from mage_jax.config.sections.games import GameSettings
-from mage_jax.config.sections.prompts import PromptSettings
 from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.alfworld import data, simulator
@@ -195,11 +195,11 @@ def test_the_planner_wins_real_games_through_the_game_host(real_games, split, ta
     commands = [command.replace("put ", "move ").replace(" in/on ", " to ") for command in commands]
     answer = scripts.in_turn(*(f"<think>Next.</think><action>{c}</action>" for c in commands))
     rollout = RolloutSettings(constrained=False, prompt_tokens=16384)
-    setup = WorkerSetup(GameSettings("alfworld", options), rollout, PromptSettings(), scripts.CHAT)
+    setup = WorkerSetup(GameSettings("alfworld", options), rollout, scripts.PROMPTS, scripts.CHAT)
     with contextlib.closing(GameWorkers(setup)) as hosts:
-        (meta,) = hosts.play(
-            [scripts.matchup(NOBODY, (0,), held_out=True)],
-            lambda requests: {key: answer(request) for key, request in requests.items()},
+        sampler = types.SimpleNamespace(
+            round=lambda requests: {key: answer(each) for key, each in requests.items()}, begun=dict
         )
+        (meta,) = hosts.play([scripts.matchup(NOBODY, (0,), held_out=True)], sampler)
     assert meta.outcomes == (WIN,)
     assert [turn.invalid for turn in meta.turns] == [False] * len(commands)
