@@ -74,7 +74,7 @@ def test_a_scripted_warm_start_teaches_the_format_and_each_sort_of_note(warm, tm
     assert "exists already" in call("eval", *flags).refusal()
 
 
-@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rank", [0, pytest.param(8, marks=pytest.mark.slow)])
 def test_the_kl_reference_is_the_model_after_the_warm_start(warm, tmp_path, rank):
     if rank:
         train(warm := tmp_path, *WARM, f"model.lora_rank={rank}").succeeded()

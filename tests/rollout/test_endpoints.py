@@ -161,7 +161,8 @@ def test_smollm2_plays_through_transformers_serve(monkeypatch, tmp_path):
             wait_until(listening)
             point_at(monkeypatch, port)
             flags = ("eval.tasks=2", "population.opponents=always_bet", "api.max_tokens=4")
-            flags = (f"--config.{flag}" for flag in (*flags, "api.concurrency=1"))
+            flags += ("api.concurrency=1", "rollout.prompt_tokens=100")  # Room for a retry.
+            flags = (f"--config.{flag}" for flag in flags)
             how = (f"--policy=api:{model}", f"--transcripts={file}", "--json")
             result = call(*ONE_HAND, *how, *flags).json()
         finally:
