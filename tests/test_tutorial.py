@@ -20,13 +20,16 @@ BLOCKS = re.findall(
 
 
 def follow(folder, steps=None):
-    """Returns all that the commands print. `steps` replaces each of the page's numbers of steps."""
+    """Returns all that the commands print. `steps` replaces the page's number of training steps.
+
+    The warm start stays whole: without it no two replies coincide, and a step takes far longer.
+    """
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     how = {"cwd": folder, "env": os.environ | {"PATH": path, "XLA_FLAGS": ""}, "text": True}
     printed = ""
     for file, language, code in BLOCKS:
         if file:
-            shorter = re.sub(r"\.steps = \d+", f".steps = {steps}", code)
+            shorter = re.sub(r"config\.steps = \d+", f"config.steps = {steps}", code)
             (folder / file).write_text(shorter if steps else code)
         else:
             command = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
@@ -42,7 +45,7 @@ def test_the_commands_run_with_fewer_steps(tmp_path):
     assert prompt and prompt in printed
     run = tmp_path / "runs/doors"
     assert [row["step"] for row in read_lines(run / "evaluations.jsonl")] == [0, 1]
-    assert len(read_lines(run / "warm_start.jsonl")) == 1
+    assert len(read_lines(run / "warm_start.jsonl")) == 20
     assert (run / "report.html").exists() and (tmp_path / "models/doors/model.safetensors").exists()
 
 
