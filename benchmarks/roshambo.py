@@ -16,10 +16,12 @@ def summary(totals: Sequence[Mapping[str, Any]]) -> str:
     mean = sum(total["score"] for total in totals) / len(totals)
     error = math.hypot(*(total["stderr"] for total in totals)) / len(totals)
     worst = min(totals, key=lambda total: total["score"])
+    # The worst bot counts twice in the aggregate: once in the mean, and once by itself.
+    variance = error**2 + (1 + 2 / len(totals)) * worst["stderr"] ** 2
     return (
         f"{len(totals)} bots: return {mean:.1f} ± {error:.1f},"
         f" exploitability {-worst['score']:.1f} ± {worst['stderr']:.1f} ({worst['opponent']}),"
-        f" aggregate {mean + worst['score']:.1f} ± {math.hypot(error, worst['stderr']):.1f}"
+        f" aggregate {mean + worst['score']:.1f} ± {math.sqrt(variance):.1f}"
     )
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import compare, random_model, workloads
+from benchmarks import compare, random_model, roshambo, workloads
 from benchmarks.work import Result, Sample, Side
 
 pytestmark = pytest.mark.slow
@@ -68,3 +68,13 @@ def test_a_ratio_is_against_the_fastest_peer_and_needs_equal_work():
     assert heading == "A: 3.00×, or 0.50× if the peer prefills each prompt once"
     with pytest.raises(SystemExit, match=r"loss is 1\.0 for mage_jax, but 1\.01 for peer"):
         compare.check_agreement("peer", *(Result(1, 0, {"loss": x}) for x in (1.0, 1.01)), 1e-3)
+
+
+def test_the_aggregate_is_the_mean_total_less_what_the_best_bot_wins():
+    totals = [
+        {"opponent": "weak", "score": 300.0, "stderr": 6.0},
+        {"opponent": "strong", "score": -20.0, "stderr": 8.0},
+    ]
+    assert roshambo.summary(totals) == (
+        "2 bots: return 140.0 ± 5.0, exploitability 20.0 ± 8.0 (strong), aggregate 120.0 ± 12.4"
+    )
