@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import logging
 import math
 import os
@@ -70,13 +71,16 @@ class _QuietOnLateTransfers:
     """Drops the tracebacks that would bury our own message about a failed save or restore.
 
     Orbax closes its event loop when one array fails, and TensorStore then reports the end of each
-    of the others to that loop.
+    of the others to that loop. The reads that were left waiting complain when they are collected.
     """
 
     otherwise: Callable[[Any], Any]
 
     def __call__(self, unraisable: Any) -> None:
-        if unraisable.object is not None or str(unraisable.exc_value) != "Event loop is closed":
+        source, error = unraisable.object, unraisable.exc_value
+        late = source is None and str(error) == "Event loop is closed"
+        abandoned = inspect.iscoroutine(source) and "TensorStore details" in str(error)
+        if not (late or abandoned):
             self.otherwise(unraisable)
 
 

@@ -1,6 +1,7 @@
 """What a first run on real accelerators would meet."""
 
 import math
+import types
 
 import jax
 import pytest
@@ -78,3 +79,15 @@ def test_the_decode_program_that_was_checked_for_size_is_the_one_that_runs():
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert scheduler.usage.decoded and compiled.count("jit(decode)") == 1
+
+
+def test_an_abandoned_read_is_dropped_and_any_other_complaint_is_not():
+    async def read():
+        pass
+
+    shown, source = [], read()
+    hook = startup._QuietOnLateTransfers(shown.append)
+    for text in ("See full TensorStore details: …", "Something else"):
+        hook(types.SimpleNamespace(object=source, exc_value=Exception(text)))
+    source.close()
+    assert [str(each.exc_value) for each in shown] == ["Something else"]
