@@ -48,6 +48,7 @@ def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_to_adapt(tmp_path):
     """0.125 is the best possible without memory, so the control cannot pass it without a leak."""
     train(
