@@ -4,11 +4,14 @@ python -m benchmarks.roshambo runs/roshambo
 """
 
 import argparse
-import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from mage_jax.evaluation.results import WHOLE_POOL
+from mage_jax.workdir import logs
+from mage_jax.workdir.layout import Workdir
 
 
 def summary(totals: Sequence[Mapping[str, Any]]) -> str:
@@ -29,9 +32,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workdirs", type=Path, nargs="+")
     for workdir in parser.parse_args().workdirs:
-        evaluation = json.loads((workdir / "evaluations.jsonl").read_text().splitlines()[-1])
-        unseen = json.loads((workdir / "config.json").read_text())["config"]["eval"]["opponents"]
-        totals = [total for total in evaluation["totals"] if total["opponent"] != "all"]
+        run = Workdir(workdir)
+        unseen = run.read_settings().eval.opponents
+        evaluation = logs.read_rows(run.evaluations)[-1]
+        totals = [total for total in evaluation["totals"] if total["opponent"] != WHOLE_POOL]
         print(f"{workdir.name}, {summary(totals)}")
         if unseen:
             held_out = [total for total in totals if total["opponent"] in unseen]

@@ -13,8 +13,8 @@ from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from tests import toy
 from tests.commands import assert_same_run, read_lines, train, untimed_metrics
-from tests.rollout.scripts import dice, matchup, play
-from tests.rollout.test_workers import Rounds, workers
+from tests.rollout.scripts import Rounds, dice, matchup, play
+from tests.rollout.test_workers import workers
 
 # Free text of varying length, so that a step ends with responses half written.
 AHEAD = (

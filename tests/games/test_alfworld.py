@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import types
 
 import pytest
 
@@ -197,9 +196,7 @@ def test_the_planner_wins_real_games_through_the_game_host(real_games, split, ta
     rollout = RolloutSettings(constrained=False, prompt_tokens=16384)
     setup = WorkerSetup(GameSettings("alfworld", options), rollout, scripts.PROMPTS, scripts.CHAT)
     with contextlib.closing(GameWorkers(setup)) as hosts:
-        sampler = types.SimpleNamespace(
-            round=lambda requests: {key: answer(each) for key, each in requests.items()}, begun=dict
-        )
+        sampler = scripts.Rounds(answer)
         (meta,) = hosts.play([scripts.matchup(NOBODY, (0,), held_out=True)], sampler)
     assert meta.outcomes == (WIN,)
     assert [turn.invalid for turn in meta.turns] == [False] * len(commands)

@@ -85,3 +85,21 @@ def finish(playing, sampler):
 def play(pairing, sampler=bettor, game=KUHN, codec=CODEC, prompts=PROMPTS, **rollout):
     runner = MetaEpisodeRunner(game, RolloutSettings(**rollout), prompts, codec)
     return finish(runner.play(pairing), sampler)
+
+
+class Rounds:
+    """Answers each request after `delay(request)` further rounds, and notes what each one got."""
+
+    def __init__(self, sampler=dice, delay=lambda request: 0):
+        self.admitted = []
+        self._sampler, self._delay, self._due = sampler, delay, {}
+
+    def begun(self):
+        return {}
+
+    def round(self, requests):
+        now = len(self.admitted)
+        self.admitted.append(list(requests))
+        for key, request in requests.items():
+            self._due.setdefault(now + self._delay(request), {})[key] = self._sampler(request)
+        return self._due.pop(now, {})

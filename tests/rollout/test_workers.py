@@ -16,7 +16,7 @@ from mage_jax.rollout.contestants import NOBODY
 from mage_jax.rollout.worker import WorkerSetup
 from mage_jax.rollout.workers import GameWorkers
 from tests.commands import is_running, wait_until
-from tests.rollout.scripts import CHAT, bettor, dice, matchup, play
+from tests.rollout.scripts import CHAT, Rounds, bettor, dice, matchup, play
 
 CLIMBS = [matchup(NOBODY, (0,))]
 
@@ -29,24 +29,6 @@ def workers(rollout=None, **game):
 def faulty(fault, pid_file="", **game):
     options = {"fault": fault, "pid_file": str(pid_file)}
     return workers(name="tests.rollout.toys:Faulty", options=options, **game)
-
-
-class Rounds:
-    """Answers each request after `delay(request)` further rounds, and notes what each one got."""
-
-    def __init__(self, sampler=dice, delay=lambda request: 0):
-        self.admitted = []
-        self._sampler, self._delay, self._due = sampler, delay, {}
-
-    def begun(self):
-        return {}
-
-    def round(self, requests):
-        now = len(self.admitted)
-        self.admitted.append(list(requests))
-        for key, request in requests.items():
-            self._due.setdefault(now + self._delay(request), {})[key] = self._sampler(request)
-        return self._due.pop(now, {})
 
 
 @pytest.fixture(scope="module")
