@@ -54,7 +54,7 @@ class View:
             object.__setattr__(self, "anchor", str(self.anchor))
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True)  # With slots, it would be several times slower to pickle.
 class Outcome:
     """One seat's totals for an episode so far.
 
@@ -141,7 +141,10 @@ class SimultaneousEpisode(Episode):
         """Plays a round, given the action of each of its movers."""
 
     def to_move(self) -> int | None:
-        return next((seat for seat in self.movers() if seat not in self._chosen), None)
+        for seat in self.movers():
+            if seat not in self._chosen:
+                return seat
+        return None
 
     def play(self, action: str) -> None:
         seat = self.to_move()

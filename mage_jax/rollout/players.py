@@ -152,7 +152,7 @@ class ModelPlayer(Player):
         if reward != self._paid and self.turns and self.turns[-1].kind == "play":
             turn = self.turns[-1]
             if turn.episode == len(self._recall.episodes) + 1:
-                self.turns[-1] = dataclasses.replace(turn, reward=turn.reward + reward - self._paid)
+                self.turns[-1] = turn.changed(reward=turn.reward + reward - self._paid)
                 self._paid = reward
 
     def remember(self, view: View) -> Playing[None]:
@@ -214,9 +214,7 @@ class ModelPlayer(Player):
         else:
             excess = max(0.0, 2 * len(turn.response.tokens) / rollout.response_tokens - 1)
             penalty += rollout.length_penalty * excess
-        return dataclasses.replace(
-            turn, penalty=penalty, invalid=invalid, cut_off=cut_off, action=action
-        )
+        return turn.changed(penalty=penalty, invalid=invalid, cut_off=cut_off, action=action)
 
 
 class EndpointPlayer(ModelPlayer):

@@ -99,6 +99,12 @@ class Turn:
     action: str | None = None
     chat: tuple[str, str] | None = None
 
+    def changed(self, **fields: object) -> "Turn":
+        """`dataclasses.replace`, in a tenth of its time."""
+        turn = object.__new__(Turn)
+        vars(turn).update(vars(self), **fields)
+        return turn
+
     def texts(self, codec: Codec) -> tuple[str, str]:
         """The prompt and the response."""
         return self.chat or (codec.decode(self.request.prompt), codec.decode(self.response.tokens))

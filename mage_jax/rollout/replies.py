@@ -1,7 +1,7 @@
 """The forms that a model's reply can take: how to ask for one, how to read it, how to spell it."""
 
 import abc
-import dataclasses
+import functools
 from collections.abc import Sequence
 
 from mage_jax.config.sections.rollout import RolloutSettings
@@ -14,15 +14,20 @@ Segments = tuple[Segment, ...]
 TAGS = ("<action>", "</action>", "<remark>", "</remark>")
 
 
-@dataclasses.dataclass(frozen=True)
 class ReplyFormat(abc.ABC):
     """One form of reply. Asking for or spelling one raises `UserError` if it cannot fit."""
 
-    rollout: RolloutSettings
-    codec: Codec
+    def __init__(self, rollout: RolloutSettings, codec: Codec) -> None:
+        self.rollout, self.codec = rollout, codec
+        # Equal segments become one object, which a message between processes holds only once.
+        self._action_segments = functools.lru_cache(maxsize=1024)(self._ask_action)
+        self.ask_note = functools.cache(self._ask_note)
+
+    def ask_action(self, actions: Sequence[str]) -> Segments:
+        return self._action_segments(tuple(actions))
 
     @abc.abstractmethod
-    def ask_action(self, actions: Sequence[str]) -> Segments: ...
+    def _ask_action(self, actions: Sequence[str]) -> Segments: ...
 
     @abc.abstractmethod
     def read_action(self, response: Response, actions: Sequence[str]) -> str | None: ...
@@ -31,13 +36,19 @@ class ReplyFormat(abc.ABC):
     def spell_action(self, action: str) -> Tokens: ...
 
     @abc.abstractmethod
-    def ask_note(self) -> Segments: ...
+    def _ask_note(self) -> Segments: ...
 
     @abc.abstractmethod
     def read_note(self, response: Response) -> str | None: ...
 
     @abc.abstractmethod
     def spell_note(self, note: str) -> Tokens: ...
+
+    def _chosen(self, response: Response, actions: Sequence[str]) -> str:
+        """The action that `response` ends with, if its last segment is a choice among them."""
+        *before, choice = self.ask_action(actions)
+        assert isinstance(choice, Choice)
+        return actions[choice.options.index(response.segment(len(before)))]
 
     def _check_room(self, what: str, tokens: int) -> None:
         if tokens > (limit := self.rollout.response_tokens):
@@ -60,7 +71,7 @@ class ReplyFormat(abc.ABC):
 class Listed(ReplyFormat):
     """`rollout.constrained`: a legal action alone, or a bare note. An open action is bare text."""
 
-    def ask_action(self, actions: Sequence[str]) -> Segments:
+    def _ask_action(self, actions: Sequence[str]) -> Segments:
         if not actions:
             if self.rollout.note_words:
                 raise UserError(
@@ -76,12 +87,12 @@ class Listed(ReplyFormat):
     def read_action(self, response: Response, actions: Sequence[str]) -> str:
         if not actions:
             return self.codec.decode(response.tokens).strip()
-        return next(action for action in actions if self.spell_action(action) == response.tokens)
+        return self._chosen(response, actions)
 
     def spell_action(self, action: str) -> Tokens:
         return (*self.codec.encode(self.codec.reply_space + action), self.codec.stop_tokens[0])
 
-    def ask_note(self) -> Segments:
+    def _ask_note(self) -> Segments:
         return (Free(self.rollout.note_tokens),)
 
     def read_note(self, response: Response) -> str:
@@ -94,7 +105,7 @@ class Listed(ReplyFormat):
 class Tagged(ReplyFormat):
     """Free text, in which the model has to write its own tag."""
 
-    def ask_action(self, actions: Sequence[str]) -> Segments:
+    def _ask_action(self, actions: Sequence[str]) -> Segments:
         return (Free(self.rollout.response_tokens),)
 
     def read_action(self, response: Response, actions: Sequence[str]) -> str | None:
@@ -105,7 +116,7 @@ class Tagged(ReplyFormat):
         self._check_room("An action", len(tokens))
         return tokens
 
-    def ask_note(self) -> Segments:
+    def _ask_note(self) -> Segments:
         return (Free(self.rollout.response_tokens),)
 
     def read_note(self, response: Response) -> str | None:
@@ -129,10 +140,11 @@ class Tagged(ReplyFormat):
 class Guided(Tagged):
     """`rollout.guided`: free reasoning, and then a tag that is completed for the model."""
 
-    def ask_action(self, actions: Sequence[str]) -> Segments:
+    def _ask_action(self, actions: Sequence[str]) -> Segments:
         if not actions:
             return self._reason_then_write("action")
-        options = self._action_options(actions)
+        ending = (*self.codec.encode("</action>"), self.codec.stop_tokens[0])
+        options = self._options(actions, ending)
         reserved = self._closing_tokens("<action>") + max(map(len, options))
         self._check_room("A guided action", reserved + 1)
         return self._reason("<action>", self.rollout.response_tokens - reserved), Choice(options)
@@ -140,16 +152,13 @@ class Guided(Tagged):
     def read_action(self, response: Response, actions: Sequence[str]) -> str:
         if not actions:
             return self._contents(response, "action")
-        return actions[self._action_options(actions).index(response.segment(1))]
+        return self._chosen(response, actions)
 
-    def ask_note(self) -> Segments:
+    def _ask_note(self) -> Segments:
         return self._reason_then_write("remark")
 
     def read_note(self, response: Response) -> str:
         return self._contents(response, "remark")
-
-    def _action_options(self, actions: Sequence[str]) -> tuple[Tokens, ...]:
-        return self._options(actions, (*self.codec.encode("</action>"), self.codec.stop_tokens[0]))
 
     def _reason(self, tag: str, limit: int) -> Free:
         return Free(limit, tag, thinking=self.codec.opens_reasoning)

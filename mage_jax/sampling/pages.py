@@ -29,9 +29,9 @@ class PageTable:
     def __init__(self, pages: int, page_size: int) -> None:
         self._page_size = page_size
         self._free = list(range(pages - 1, SCRATCH_PAGE, -1))
-        # A page's key is (parent page, its tokens); each policy is the root of its own trie.
-        self._page_at: dict[tuple[int | str, Tokens], int] = {}
-        self._key_of: dict[int, tuple[int | str, Tokens]] = {}
+        # Each page's children, by their tokens. Each policy is the root of its own trie.
+        self._children: dict[int | str, dict[Tokens, int]] = collections.defaultdict(dict)
+        self._key_of: dict[int, tuple[int | str, Tokens]] = {}  # A page's parent and tokens.
         self._users = [0] * pages  # Child pages, and allocations that end there.
         # Trie pages without users, longest unused first.
         self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()
@@ -40,13 +40,12 @@ class PageTable:
 
     def cached(self, policy: str, tokens: Tokens) -> list[int]:
         """The pages in the trie that `tokens` starts with."""
-        size, pages = self._page_size, []
-        parent: int | str = policy
-        for start in range(0, len(tokens) - size + 1, size):
-            page = self._page_at.get((parent, tokens[start : start + size]))
-            if page is None:
+        children, pages = self._children, []
+        page: int | str | None = policy
+        for held in zip(*[iter(tokens)] * self._page_size, strict=False):  # Whole pages.
+            if (page := children[page].get(held)) is None:  # type: ignore[index]
                 break
-            pages.append(parent := page)
+            pages.append(page)
         return pages
 
     def allocate(self, policy: str, tokens: Tokens, spare: int) -> Allocation | None:
@@ -68,8 +67,7 @@ class PageTable:
             self._filled[page] = False
             self.outputs.pop(page, None)
             if index < shared:  # The new page takes over our use of its parent.
-                key = (parent, tokens[index * size : (index + 1) * size])
-                self._page_at[key], self._key_of[page] = page, key
+                self._link(page, parent, tokens[index * size : (index + 1) * size])
                 self._use(parent := page)
         return Allocation(pages, shared)
 
@@ -78,11 +76,10 @@ class PageTable:
         size, pages, shared = self._page_size, allocation.pages, allocation.shared
         while shared < len(computed) // size:
             tokens = computed[shared * size : (shared + 1) * size]
-            key = (pages[shared - 1] if shared else policy, tokens)
-            if key in self._page_at:
+            parent = pages[shared - 1] if shared else policy
+            if tokens in self._children[parent]:
                 break
-            page = pages[shared]
-            self._page_at[key], self._key_of[page] = page, key
+            self._link(page := pages[shared], parent, tokens)
             self._filled[page] = True
             self.outputs.pop(page, None)  # That of a prompt which ended in the middle of the page.
             self._use(page)
@@ -102,6 +99,9 @@ class PageTable:
             self._filled[allocation.pages[index]] = True
         return index * self._page_size
 
+    def _link(self, page: int, parent: int | str, tokens: Tokens) -> None:
+        self._children[parent][tokens], self._key_of[page] = page, (parent, tokens)
+
     def _use(self, page: int | str) -> None:
         if isinstance(page, int):
             self._users[page] += 1
@@ -114,9 +114,9 @@ class PageTable:
                 self._idle[page] = None
 
     def _evict(self, page: int) -> None:
-        key = self._key_of.pop(page)
-        del self._page_at[key], self._idle[page]
+        parent, tokens = self._key_of.pop(page)
+        del self._children[parent][tokens], self._idle[page]
         self._free.append(page)
-        self._leave(parent := key[0])
+        self._leave(parent)
         if isinstance(parent, int) and parent in self._idle:  # It has been unused for as long.
             self._idle.move_to_end(parent, last=False)

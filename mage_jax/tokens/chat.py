@@ -79,6 +79,9 @@ class Codec:
         self.chat = chat
         # Prompts are built from lines that recur thousands of times in a step.
         self.encode = functools.lru_cache(maxsize=8192)(self._encode)
+        self._encode_line = functools.lru_cache(maxsize=8192)(
+            lambda line: self._encode(f"{line}\n")
+        )
         self.opening = functools.lru_cache(maxsize=16)(self._opening)
         self.closing = self._encode_template(chat.closing)
         self.opens_reasoning = chat.closing.rstrip().endswith(START_THINKING)
@@ -116,8 +119,8 @@ class Codec:
         if self.chat.whole_text:
             return self.encode_conversation(system, ["".join(line + "\n" for line in lines)])
         tokens = list(self.opening(system))
-        for line in lines:
-            tokens += self.encode(line + "\n")
+        for line in map(self._encode_line, lines):
+            tokens += line
         return (*tokens, *self.closing)
 
     def encode_conversation(self, system: str, messages: Sequence[str]) -> Tokens:
