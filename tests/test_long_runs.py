@@ -2,6 +2,8 @@
 
 import pytest
 
+import mage_jax
+from mage_jax.session.opening import open_session
 from tests.commands import call, read_lines, train, untimed_metrics
 
 
@@ -14,6 +16,13 @@ def test_ten_thousand_episodes_give_a_short_table_and_totals():
     assert total["score"] == pytest.approx(sum(row["score"] for row in result["rows"]))
     table = call("eval", *flags, "--config.eval.episodes=500").succeeded().stdout
     assert len(table.splitlines()) < 40 and "episode 500" in table
+
+
+def test_the_tiny_model_reads_a_late_heading_in_a_few_tokens():
+    config = mage_jax.get_config("kuhn_history")
+    config.rollout.episodes, config.eval.tasks = 10_000, 2
+    codec = open_session(config, None).codec
+    assert [len(codec.encode(f"Episode {number}:\n")) for number in (7, 734, 9734)] == [1, 4, 4]
 
 
 def test_a_long_run_trains_evaluates_and_reports(tmp_path):

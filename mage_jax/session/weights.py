@@ -21,6 +21,7 @@ from mage_jax.models.spec import ModelSpec, random_spec
 from mage_jax.rollout.players import scripted_notes
 from mage_jax.rollout.probing import probe_game
 from mage_jax.rollout.replies import TAGS
+from mage_jax.rollout.wording import spelt_out
 from mage_jax.session.sources import source_of, thinks
 from mage_jax.tokens.chat import Codec
 
@@ -41,6 +42,10 @@ def make_spec(settings: Settings, games: Mapping[str, LoadedGame], files: ModelF
         lines += {turn.prompt.system: None for turn in probed if turn.prompt.system}
         moves = (turn.view.actions or [turn.action] for turn in probed if turn.kind == "play")
         words += sorted({action for some in moves for action in some} - {""})[:_MOST_ACTION_TOKENS]
+        if rollout.episodes > _PROBED_EPISODES:  # Or later headings would be spelt out in letters.
+            heading = spelt_out(settings.prompts, rollout, each.game.seats).heading
+            words += filter(None, f"{heading}\n".split("{episode}"))
+            words += (f"{number:02}" for number in range(100) if "{episode}" in heading)
         if rollout.guided or settings.warm_start.steps:
             words += TAGS
         if settings.warm_start.steps and settings.warm_start.source == SCRIPTED:
