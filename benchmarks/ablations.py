@@ -3,26 +3,19 @@
 python -m benchmarks.ablations --workdir=runs/ablations
 """
 
-import argparse
-import concurrent.futures
 import dataclasses
-import json
-import multiprocessing
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.stats
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 import mage_jax
-from mage_jax.devices.allocator import keep_freed_memory
+from benchmarks import repeats
 from mage_jax.games import kuhn
-from mage_jax.workdir import storage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,24 +64,14 @@ def arm_config(name: str, seed: int, steps: int) -> ConfigDict:
     return config
 
 
-def score_arm(name: str, seed: int, steps: int, workdir: Path) -> list[float]:
-    """The exact score in each episode against the paper's pool, after training if that is owed."""
-    run = workdir / f"{steps}_steps" / f"{name}_{seed}"  # The schedules depend on the length.
-    result = run / "scores.json"
-    if not result.exists():
-        config = arm_config(name, seed, steps)
-        evaluation = mage_jax.train(config, run)
-        if config.population.opponents != kuhn.PAPER_POOL:
-            config.population.opponents = kuhn.PAPER_POOL
-            evaluation = mage_jax.evaluate(run, config=config)
-        scores = [row.score for row in evaluation.rows if row.opponent == "all"]
-        storage.write(storage.resolve(result), json.dumps(scores))
-    return json.loads(result.read_text())
-
-
-def interval(values: np.ndarray) -> tuple[float, float]:
-    """The mean over seeds, and half of its 95% interval by Student's t."""
-    return values.mean(), scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
+def score_arm(name: str, seed: int, steps: int, run: Path) -> repeats.Scores:
+    """The exact score in each episode against the paper's pool, after training."""
+    config = arm_config(name, seed, steps)
+    evaluation = mage_jax.train(config, run)
+    if config.population.opponents != kuhn.PAPER_POOL:
+        config.population.opponents = kuhn.PAPER_POOL
+        evaluation = mage_jax.evaluate(run, config=config)
+    return [row.score for row in evaluation.rows if row.opponent == "all"]
 
 
 def table(scores: Scores) -> str:
@@ -96,10 +79,10 @@ def table(scores: Scores) -> str:
     lines = ["| | Episode 1 | Episode 2 | Episode 3 | Episode 3 less MAGE's |", "|---" * 5 + "|"]
     for name, values in scores.items():
         arm = ARMS[name]
-        cells = ["{:.3f} ± {:.3f}".format(*interval(column)) for column in values.T]
+        cells = ["{:.3f} ± {:.3f}".format(*repeats.interval(column)) for column in values.T]
         difference = values[:, -1] - scores[arm.against][:, -1]
         cells.append(
-            "" if arm.against == name else "{:+.3f} ± {:.3f}".format(*interval(difference))
+            "" if arm.against == name else "{:+.3f} ± {:.3f}".format(*repeats.interval(difference))
         )
         lines.append(f"| {' | '.join([arm.label, *cells])} |")
     return "\n".join(lines)
@@ -110,7 +93,7 @@ def figure(scores: Scores) -> Figure:
     axes = result.subplots()
     for row, (name, values) in enumerate(scores.items()):
         colour = "#2563eb" if ARMS[name].against == "mage" else "#ea580c"
-        mean, margin = interval(values[:, -1])
+        mean, margin = repeats.interval(values[:, -1])
         axes.plot(values[:, -1], [row] * len(values), "|", color=colour, alpha=0.4, markersize=12)
         axes.errorbar(mean, row, xerr=margin, fmt="o", color=colour)
     axes.axvline(1 / 8, color="grey", linewidth=1, label="best without memory")
@@ -124,40 +107,11 @@ def figure(scores: Scores) -> Figure:
     return result
 
 
-def _take_a_core(cores: Any) -> None:
-    """A run's rounding depends on its number of threads, so each gets exactly one core."""
-    keep_freed_memory()  # As the command does.
-    if sys.platform == "linux":
-        os.sched_setaffinity(0, {cores.get()})
-
-
 def main(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workdir", type=Path, required=True, help="holds a folder for each run")
-    parser.add_argument("--seeds", type=int, default=5, help="for each arm (5)")
-    parser.add_argument("--steps", type=int, default=450, help="of each run (450)")
-    flags = parser.parse_args(arguments)
-    if flags.seeds < 2 or flags.steps < 1:
-        parser.error("an interval needs 2 seeds, and a run 1 step")
-    workdir, seeds = flags.workdir.expanduser(), range(flags.seeds)
-
-    spawn = multiprocessing.get_context("spawn")
-    cores = os.sched_getaffinity(0) if sys.platform == "linux" else {0}
-    free = spawn.SimpleQueue()
-    for core in cores:
-        free.put(core)
-    with concurrent.futures.ProcessPoolExecutor(len(cores), spawn, _take_a_core, (free,)) as pool:
-        runs = {
-            (name, seed): pool.submit(score_arm, name, seed, flags.steps, workdir)
-            for seed in seeds
-            for name in ARMS
-        }
-        try:
-            scores = {name: np.array([runs[name, s].result() for s in seeds]) for name in ARMS}
-        finally:
-            pool.shutdown(cancel_futures=True)
-    (workdir / "ablations.md").write_text(table(scores) + "\n")
-    figure(scores).savefig(workdir / "ablations.png", dpi=130)
+    flags = repeats.parse(arguments, __doc__, seeds=5, steps=450)
+    scores = repeats.run_all(score_arm, ARMS, flags)
+    (flags.workdir / "ablations.md").write_text(table(scores) + "\n")
+    figure(scores).savefig(flags.workdir / "ablations.png", dpi=130)
     print(table(scores))
 
 
