@@ -33,9 +33,10 @@ def main() -> None:
     parser.add_argument("workdirs", type=Path, nargs="+")
     for workdir in parser.parse_args().workdirs:
         run = Workdir(workdir)
+        if not (evaluations := logs.read_rows(run.evaluations)):
+            parser.error(f"{workdir} has no evaluation; training ends with one")
         unseen = run.read_settings().eval.opponents
-        evaluation = logs.read_rows(run.evaluations)[-1]
-        totals = [total for total in evaluation["totals"] if total["opponent"] != WHOLE_POOL]
+        totals = [total for total in evaluations[-1]["totals"] if total["opponent"] != WHOLE_POOL]
         print(f"{workdir.name}, {summary(totals)}")
         if unseen:
             held_out = [total for total in totals if total["opponent"] in unseen]

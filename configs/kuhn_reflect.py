@@ -35,15 +35,20 @@ def get_config(variant: str = "") -> ConfigDict:
 def _smol() -> ConfigDict:
     config = mage_jax.get_config("kuhn_smol")
     # `eval.every` has the model scored after its warm start too.
-    config.steps = config.optimizer.decay_steps = config.eval.every = 55
+    config.steps = config.eval.every = 65
     config.warm_start.update(steps=8, batch=256, learning_rate=1e-3, notes=("opponent",))
+    # The model's work depends on the distinct prompts alone, so many deals cost little. It takes
+    # many to see that a bluff with the Jack pays after some notes and not after others.
+    config.rollout.update(groups=1536, group_size=4)
     # A low temperature keeps stray words rare, and each of those is a branch that costs tokens.
-    config.rollout.update(groups=384, prompt_tokens=160, response_tokens=24, temperature=0.6)
+    config.rollout.update(prompt_tokens=160, response_tokens=24, temperature=0.6)
     # Adam's first steps are its largest, and at the full rate they break the notes' format.
-    config.optimizer.update(learning_rate=3e-4, warmup_steps=5)
+    config.optimizer.update(
+        learning_rate=3e-4, warmup_steps=5, decay_steps=60, final_rate_share=0.55
+    )
     # The model soon folds the Queen as surely as the Jack. An entropy bonus fades at such a
     # certainty, whereas the KL to the warm start's random play keeps the call being tried.
-    config.loss.update(kl_weight=0.8, entropy_weight=0.6, text_entropy_share=0.0)
+    config.loss.update(kl_weight=0.65, entropy_weight=0.5, text_entropy_share=0.0)
     config.learner.row_tokens = 352
     config.sampler.update(rows=256, cache_tokens=16384)
     config.checkpoint.every = 5
@@ -52,7 +57,7 @@ def _smol() -> ConfigDict:
 
 def _tiny() -> ConfigDict:
     config = mage_jax.get_config("kuhn_tiny")
-    config.steps = config.optimizer.decay_steps = config.eval.every = 600
+    config.steps = config.eval.every = 900
     config.warm_start.update(steps=700, batch=64, learning_rate=3e-3)
     config.rollout.update(groups=128, group_size=4, prompt_tokens=48, response_tokens=10)
     config.rollout.length_penalty = 2.0
@@ -63,7 +68,9 @@ def _tiny() -> ConfigDict:
     config.loss.update(entropy_weight=8.0, final_entropy_share=0.4, text_entropy_share=0.0)
     config.loss.kl_weight = 0.15
     # At a higher rate, the model forgets how to describe a hand before that has begun to pay.
-    config.optimizer.update(learning_rate=3.5e-4, warmup_steps=10, final_rate_share=0.7)
+    config.optimizer.update(
+        learning_rate=3.5e-4, warmup_steps=10, decay_steps=600, final_rate_share=0.7
+    )
     config.checkpoint.every = config.transcripts.every = 100
     config.transcripts.groups = config.rollout.groups
     return config
