@@ -18,19 +18,20 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant not in ("", "unseen"):
         raise unknown("variant", variant, ["unseen"])
     config = mage_jax.get_config("tiny")
-    config.steps = config.optimizer.decay_steps = 600
+    config.steps = config.optimizer.decay_steps = 850
     config.game.name = "roshambo"
     config.eval.opponents = BOTS[3::4] if variant else ()
     config.population.opponents = tuple(bot for bot in BOTS if bot not in config.eval.opponents)
 
-    config.rollout.update(episodes=96, groups=16, group_size=4, prompt_tokens=100)
+    config.model.tiny.heads = 4
+    config.rollout.update(episodes=144, groups=32, group_size=2, prompt_tokens=60)
     config.prompts.update(rules="{rules}", heading="")  # A throw is then one token of the prompt.
-    config.credit.update(objective="cumulative", episode_discount=0.6, per_episode_baselines=True)
-    config.loss.update(entropy_weight=0.3, final_entropy_share=0.3)
+    config.credit.update(objective="cumulative", episode_discount=0.6)
+    config.loss.update(entropy_weight=0.2, final_entropy_share=0.5)
 
-    config.learner.update(minibatch_turns=1536, row_tokens=200, rows_per_device=2)
-    config.sampler.update(rows=32, cache_tokens=131072)
+    config.learner.update(minibatch_turns=1152, row_tokens=128, rows_per_device=2)
+    config.sampler.update(rows=32, cache_tokens=8192)
     config.transcripts.groups = 2
     # A bot would exploit greedy play, so the agent samples as it did in training.
-    config.eval.update(episodes=1000, tasks=8, temperature=1.0, memory_control=False)
+    config.eval.update(episodes=1000, tasks=12, temperature=1.0, memory_control=False)
     return config
