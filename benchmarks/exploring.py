@@ -21,13 +21,14 @@ ARMS = {
     "single": "Single-episode objective",
     "pooled": "MAGE, not normalised by opponent",
 }
+_BANDIT_STEP_WEIGHT = mage_jax.get_config("bandit_tiny").credit.step_weight
 
 
 def pooled_advantages(turns: mage_jax.Turns) -> np.ndarray:
     """MAGE's advantages on a bandit, but against the mean of all the step's tasks at each pull."""
     shape = (turns.meta_episode.max() + 1, -1)
     signals = np.diff(turns.episode_reward.reshape(shape), prepend=0)
-    values = signals + turns.returns.reshape(shape)
+    values = signals + _BANDIT_STEP_WEIGHT * turns.returns.reshape(shape)
     return (values - values.mean(axis=0)).ravel()
 
 
@@ -37,7 +38,12 @@ def arm_config(name: str, seed: int, steps: int) -> ConfigDict:
     config = mage_jax.get_config(f"{game}_tiny")
     config.update(seed=seed, steps=steps)
     config.optimizer.decay_steps = steps
-    config.eval.update(episodes=100, tasks=256 if game == "bandit" else 3)
+    config.rollout.groups //= 2
+    config.eval.update(episodes=100, tasks=256)
+    if game == "roshambo":
+        config.rollout.episodes //= 2
+        config.learner.minibatch_turns //= 2
+        config.eval.tasks = 2
     config.credit.objective = "differential" if arm in ("mage", "pooled") else "cumulative"
     if arm == "single":
         config.credit.episode_discount = 0.0
@@ -70,7 +76,7 @@ def table(scores: Mapping[str, np.ndarray]) -> str:
 
 
 def main(arguments: Sequence[str]) -> None:
-    flags = repeats.parse(arguments, __doc__, seeds=3, steps=60)
+    flags = repeats.parse(arguments, __doc__, seeds=3, steps=80)
     names = [f"{game}_{arm}" for game in GAMES for arm in ARMS]
     print(table(repeats.run_all(score_arm, names, flags)))
 

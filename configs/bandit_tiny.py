@@ -14,17 +14,20 @@ import mage_jax
 
 def get_config() -> ConfigDict:
     config = mage_jax.get_config("tiny")
-    config.steps = config.optimizer.decay_steps = 300
+    config.steps = config.optimizer.decay_steps = 400
     config.game.name = "bandit"
     config.population.opponents = ()
 
-    config.rollout.update(episodes=100, groups=8, group_size=4, prompt_tokens=108)
+    config.model.tiny.heads = 4
+    config.rollout.update(episodes=100, groups=16, group_size=4, prompt_tokens=108)
     config.prompts.update(rules="{rules}", heading="")  # A pull is then one token of the prompt.
-    config.credit.update(objective="cumulative", episode_discount=0.9, per_episode_baselines=True)
-    config.loss.update(entropy_weight=0.1, final_entropy_share=0.1)
+    config.credit.update(objective="cumulative", episode_discount=0.94, per_episode_baselines=True)
+    # The episode advantage counts only the pull's own reward, and so argues against exploring.
+    config.credit.step_weight = 4.0
+    config.loss.update(entropy_weight=0.25, final_entropy_share=0.2)
 
     config.learner.update(minibatch_turns=800, row_tokens=208, rows_per_device=2)
-    config.sampler.update(rows=32, cache_tokens=131072)
+    config.sampler.update(rows=32, cache_tokens=16384)
     config.transcripts.groups = 2
-    config.eval.update(tasks=1000, memory_control=False)
+    config.eval.update(tasks=4000, memory_control=False)
     return config
