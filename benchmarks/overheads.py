@@ -59,8 +59,9 @@ def decode_slot_share() -> float:
 
 
 def step_cost(groups: int, episodes: int) -> dict[str, float]:
-    """Of `kuhn_tiny`. `multiplications` are those that the distinct tokens of a step require."""
-    config = mage_jax.get_config("kuhn_tiny")
+    """Of Kuhn poker. `multiplications` are those that the distinct tokens of a step require."""
+    config = mage_jax.get_config("kuhn_history")
+    config.rollout.memory = "both"
     config.rollout.update(groups=groups, episodes=episodes, prompt_tokens=12 + 16 * episodes)
     config.learner.row_tokens = 2 * config.rollout.prompt_tokens + 8
     config.transcripts.every = 0

@@ -12,7 +12,7 @@ import mage_jax
 
 
 def get_config() -> ConfigDict:
-    config = mage_jax.get_config("kuhn_tiny")
+    config = mage_jax.get_config("kuhn_history")
     config.steps = 1100
     config.rollout.groups = 64
     config.rollout.episodes = 2

@@ -56,7 +56,7 @@ def _smol() -> ConfigDict:
 
 
 def _tiny() -> ConfigDict:
-    config = mage_jax.get_config("kuhn_tiny")
+    config = mage_jax.get_config("kuhn_history")
     config.steps = config.eval.every = 900
     config.warm_start.update(steps=700, batch=64, learning_rate=3e-3)
     config.rollout.update(groups=128, group_size=4, prompt_tokens=48, response_tokens=10)

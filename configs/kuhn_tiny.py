@@ -8,24 +8,17 @@ It needs two CPU cores and no download; docs/results.md has the scores.
 from ml_collections import ConfigDict
 
 import mage_jax
-from mage_jax.games import kuhn
 
 
 def get_config() -> ConfigDict:
-    config = mage_jax.get_config("tiny")
-    config.steps = 450
-    config.game.name = "kuhn"
-    config.population.opponents = kuhn.PAPER_POOL
+    config = mage_jax.get_config("kuhn_history")
+    config.rollout.update(memory="both", groups=44, group_size=4)
+    config.optimizer.update(learning_rate=1.7e-3, decay_steps=450, final_rate_share=0.03)
+    config.loss.update(entropy_weight=2.5, final_entropy_share=0.25)
+    # Beside the history a note has nothing to add, and a random one makes every later prompt
+    # distinct. A penalty on their entropy has notes repeat, so that prompts share their prefixes.
+    config.loss.text_entropy_share = -1.0
 
-    config.rollout.groups = 32
-    config.rollout.memory = "both"
-    config.optimizer.learning_rate = 1e-3
-    config.optimizer.decay_steps = 300
-
-    config.learner.minibatch_turns = 0
-    config.sampler.rows = 256
-    config.sampler.round_tokens = 2
-
-    config.eval.opponents = ("equilibrium",)
-    config.eval.tasks = 2048
+    config.learner.update(minibatch_turns=400, rows_per_device=2, logit_chunk=32)
+    config.sampler.rows = 96
     return config

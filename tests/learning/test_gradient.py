@@ -50,7 +50,8 @@ def test_packed_equals_separate_sequences(on_one_device):
 
 
 @pytest.mark.slow
-def test_the_text_entropy_share_scales_the_bonus_of_free_text_alone():
+@pytest.mark.parametrize("share", [0.25, -1.0])
+def test_the_text_entropy_share_scales_the_bonus_of_free_text_alone(share):
     def means(share):
         settings = LossSettings(text_entropy_share=share)
         spec = dataclasses.replace(separate.learner_spec(), loss=settings)
@@ -58,9 +59,9 @@ def test_the_text_entropy_share_scales_the_bonus_of_free_text_alone():
 
     texts = [pair for pair in SCORED if not toy.choices_of(pair[0].request)]
     text = separate.naive_gradient(texts, MOVED, START, "params")[1]
-    whole, quarter = means(1.0), means(0.25)
-    lost = 0.75 * separate.ENTROPY_WEIGHT * text["entropy"] * text["tokens"] / whole["tokens"]
-    assert float(quarter["loss"] - whole["loss"]) == pytest.approx(float(lost), rel=1e-4)
+    whole, scaled = means(1.0), means(share)
+    lost = (1 - share) * separate.ENTROPY_WEIGHT * text["entropy"] * text["tokens"] / whole["tokens"]
+    assert float(scaled["loss"] - whole["loss"]) == pytest.approx(float(lost), rel=1e-4)
 
 
 def test_packed_equals_separate_sequences_under_lora_and_remat():

@@ -19,6 +19,12 @@ from tests import commands
 PROGRAMS = Path(__file__).with_name("programs")
 SURFACE = json.loads(Path(__file__).with_name("surface.json").read_text())
 SHORT = ("steps=1", "rollout.groups=2", "eval.tasks=2", "eval.memory_control=false")
+TUNED = {
+    *("rollout.groups", "rollout.group_size", "sampler.rows"),
+    *("optimizer.learning_rate", "optimizer.decay_steps", "optimizer.final_rate_share"),
+    *("loss.entropy_weight", "loss.final_entropy_share", "loss.text_entropy_share"),
+    *("learner.minibatch_turns", "learner.rows_per_device", "learner.logit_chunk"),
+}
 
 
 def stored_fields(config):
@@ -52,7 +58,15 @@ def test_every_config_field_keeps_its_default():
 @pytest.mark.parametrize("preset", SURFACE["presets"])
 def test_every_preset_keeps_its_values(preset):
     released = SURFACE["defaults"] | SURFACE["presets"][preset]
+    if preset == "kuhn_tiny":  # The default may be tuned, but it stays the same experiment.
+        released = {name: value for name, value in released.items() if name not in TUNED}
     now = stored_fields(mage_jax.get_config(preset))
+    assert {name: now[name] for name in released} == released
+
+
+def test_kuhn_tinys_released_values_are_one_field_away():
+    released = SURFACE["defaults"] | SURFACE["presets"]["kuhn_tiny"]
+    now = stored_fields(mage_jax.get_config("kuhn_history")) | {"rollout.memory": "both"}
     assert {name: now[name] for name in released} == released
 
 

@@ -62,8 +62,9 @@ class LossSettings:
     )
     text_entropy_share: float = setting(
         1.0,
-        "Share of the entropy bonus that free text and notes get; choices get all of it.",
-        least=0,
+        "Share of the entropy bonus that free text and notes get; choices get all of it. Below 0"
+        " it is a penalty, which makes them repeat.",
+        least=-1,
     )
     kl_weight: float = setting(0.0, "Weight of the KL to the starting model.", least=0)
     on_reflections: bool = setting(True, "Train on reflections too; off is an ablation.")
