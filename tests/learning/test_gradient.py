@@ -60,7 +60,8 @@ def test_the_text_entropy_share_scales_the_bonus_of_free_text_alone(share):
     texts = [pair for pair in SCORED if not toy.choices_of(pair[0].request)]
     text = separate.naive_gradient(texts, MOVED, START, "params")[1]
     whole, scaled = means(1.0), means(share)
-    lost = (1 - share) * separate.ENTROPY_WEIGHT * text["entropy"] * text["tokens"] / whole["tokens"]
+    bonus = separate.ENTROPY_WEIGHT * text["entropy"] * text["tokens"] / whole["tokens"]
+    lost = (1 - share) * bonus
     assert float(scaled["loss"] - whole["loss"]) == pytest.approx(float(lost), rel=1e-4)
 
 
