@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
@@ -78,6 +79,18 @@ def test_a_cpu_attends_in_place_like_plain_attention(group):
     program = cpu_in_place.attend.lower(*inputs).compile()
     np.testing.assert_allclose(program(*inputs), expected, rtol=0, atol=1e-5)
     assert program.memory_analysis().temp_size_in_bytes < keys.nbytes / 2
+
+
+def test_attending_in_place_does_not_compute_the_queries_again_for_every_key():
+    def attend(angles, *rest):
+        return cpu_in_place.attend(jax.numpy.sin(angles), *rest)
+
+    context = np.arange(5 * 48).reshape(5, 48)
+    arrays = (np.ones((5, 6, 64), np.float32), np.ones((1000, 64), np.float32))
+    program = jax.jit(attend).lower(*arrays, 250 * np.arange(4), context, context > 0).compile()
+    with_sines = [part for part in program.as_text().split("\n}\n") if " sine(" in part]
+    assert with_sines
+    assert not any(" gather(" in part for part in with_sines)
 
 
 @pytest.mark.parametrize("page_size", [1, 4])

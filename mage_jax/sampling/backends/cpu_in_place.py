@@ -26,6 +26,15 @@ def attend(
       context: [B, S] Each token's place from those starts.
       mask: [B, S] The tokens that the row's query sees.
     """
+    # XLA would fuse in the queries' rotation too, and so take its sines once for every key. On a
+    # CPU it fuses across an optimisation barrier, but never into a branch.
+    inputs = (queries, cache, starts, context, mask)
+    return jax.lax.cond(mask.any(), _attend, lambda *_: jnp.zeros_like(queries), *inputs)
+
+
+def _attend(
+    queries: jax.Array, cache: jax.Array, starts: jax.Array, context: jax.Array, mask: jax.Array
+) -> jax.Array:
     rows, _, size = queries.shape
     padding = [(0, 0), (0, -mask.shape[1] % _RUN_TOKENS)]
     context, mask = jnp.pad(context, padding), jnp.pad(mask, padding)
