@@ -10,6 +10,8 @@ from collections.abc import Sequence
 def common_length(left: Sequence[int], right: Sequence[int]) -> int:
     """The length of the longest common prefix of two sequences of one type."""
     low, high = 0, min(len(left), len(right))
+    if left[:high] == right[:high]:  # As it mostly is among sorted prompts.
+        return high
     while low < high:  # Bisecting compares slices in C, which beats a loop over items.
         middle = (low + high + 1) // 2
         if left[low:middle] == right[low:middle]:

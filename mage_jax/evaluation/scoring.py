@@ -1,10 +1,10 @@
 """Plays an agent's trials and sums them up by opponent, episode and seat."""
 
 import collections
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from mage_jax.config.settings import Settings
 from mage_jax.evaluation.results import WHOLE_POOL, Evaluation, ScoreRow, Total
@@ -20,8 +20,7 @@ from mage_jax.rollout.records import MetaEpisode, Turn, reported_episodes
 _MOST_LINEUPS = 16  # With three seats or more; beyond that, each task draws its own.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Result:
+class _Result(NamedTuple):
     """A trial that has been played, weighted for the row that it is part of."""
 
     trial: Trial
@@ -139,7 +138,7 @@ def _select(
     results: dict[Lineup | None, list[_Result]], mix: Mix, seat: int | None
 ) -> list[_Result]:
     return [
-        dataclasses.replace(result, weight=result.weight * share)
+        result._replace(weight=result.weight * share)
         for lineup, share in mix.items()
         for result in results[lineup]
         if seat in (None, result.trial.matchup.seat)

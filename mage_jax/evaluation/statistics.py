@@ -1,13 +1,12 @@
 """Weighted means whose standard errors respect shared deals."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 
-@dataclasses.dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     """`task` names the deals that it shares with other samples; None if they were enumerated."""
 
     value: float

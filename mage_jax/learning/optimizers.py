@@ -1,9 +1,9 @@
 """The optimisers that `optimizer.name` names, and the schedules of the rates."""
 
+import math
 from typing import Any
 
 import flax.struct
-import jax
 import optax
 
 from mage_jax.config.sections.learning import OptimizerSettings
@@ -21,20 +21,23 @@ class Rates:
 def rates_at(step: int, settings: Settings) -> Rates:
     """The rates of training step `step`, from 1. They ignore `steps`, so a run can be extended."""
     optimizer, loss = settings.optimizer, settings.loss
-    weight, steps = loss.entropy_weight, optimizer.decay_steps
-    entropy = optax.linear_schedule(weight, weight * loss.final_entropy_share, steps)
-    with jax.enable_x64(True):
-        return Rates(float(_learning_rate(optimizer)(step - 1)), float(entropy(step - 1)))
+    fallen = _progress(step - 1, optimizer.decay_steps)
+    entropy_weight = loss.entropy_weight * (1 - fallen * (1 - loss.final_entropy_share))
+    return Rates(optimizer.learning_rate * _share_of_peak(step, optimizer), entropy_weight)
 
 
-def _learning_rate(settings: OptimizerSettings) -> optax.Schedule:
+def _share_of_peak(step: int, settings: OptimizerSettings) -> float:
     """The first step of a warm-up already moves the weights, and the step after it is the peak."""
-    peak, steps, share = settings.learning_rate, settings.decay_steps, settings.final_rate_share
-    rising = optax.linear_schedule(peak / (settings.warmup_steps + 1), peak, settings.warmup_steps)
-    falling = optax.linear_schedule(peak, peak * share, steps)
+    if step <= settings.warmup_steps:
+        return step / (settings.warmup_steps + 1)
+    fallen = _progress(step - 1 - settings.warmup_steps, settings.decay_steps)
     if settings.schedule == "cosine":
-        falling = optax.cosine_decay_schedule(peak, steps, alpha=share)
-    return optax.join_schedules([rising, falling], [settings.warmup_steps])
+        fallen = (1 - math.cos(math.pi * fallen)) / 2
+    return 1 - fallen * (1 - settings.final_rate_share)
+
+
+def _progress(steps: int, total: int) -> float:
+    return min(steps / total, 1) if total else 0
 
 
 def make_optimizer(settings: OptimizerSettings, learning_rate: Any) -> optax.GradientTransformation:

@@ -38,6 +38,10 @@ class Job:
         """The number with which `member` draws the token that is so far `ahead` of the next."""
         return seeds.uniform(member[1], len(self.draft.response.tokens) + ahead)
 
+    def uniforms(self, greedy: bool) -> list[float]:
+        """Each member's number for the next token. If it is `greedy`, one draw serves them all."""
+        return [0.0] if greedy else [self.uniform(member) for member in self.members]
+
     def branch(
         self, members: list[Member], tokens: Sequence[int], logprobs: Sequence[float]
     ) -> "Job":
@@ -46,7 +50,9 @@ class Job:
         return Job(self.policy, self.prompt, draft, members)
 
     def split(self, tokens: Sequence[int], logprobs: Sequence[float]) -> list["Job"]:
-        """A branch for each distinct token, where member i drew `tokens[i]`."""
+        """A branch for each distinct token of those drawn with `uniforms`."""
+        if len(set(tokens)) == 1:
+            return [self.branch(self.members, tokens[:1], logprobs[-1:])]
         members = collections.defaultdict(list)
         for member, token in zip(self.members, tokens, strict=True):
             members[token].append(member)

@@ -163,12 +163,13 @@ class Scheduler:
                 count = self._shapes.row_bucket(len(batch))
                 drawing = [jobs[index] for index in batch]
                 states = hidden[np.resize(batch, count)]
-                tokens, logprobs = draw(variables, drawing, states, *_draws_of(drawing, count))
+                uniforms = [job.uniforms(self._options.temperature == 0) for job in drawing]
+                tokens, logprobs = draw(variables, drawing, states, *_draws_of(uniforms, count))
                 _check_finite(logprobs, policy)
-                ends = itertools.accumulate(len(job.members) for job in drawing)
-                for index, job, end in zip(batch, drawing, ends, strict=True):
-                    own = slice(end - len(job.members), end)
-                    branches[index] = job.split(tokens[own].tolist(), logprobs[own].tolist())
+                bounds = itertools.pairwise(itertools.accumulate(map(len, uniforms), initial=0))
+                for index, own in zip(batch, itertools.starmap(slice, bounds), strict=True):
+                    drawn = (tokens[own].tolist(), logprobs[own].tolist())
+                    branches[index] = jobs[index].split(*drawn)
         return [branches[index] for index in range(len(jobs))]
 
     def _prefill(self, variables: Variables, jobs: Sequence[Job]) -> np.ndarray:
@@ -266,10 +267,10 @@ class Scheduler:
         ]
 
 
-def _draws_of(jobs: Sequence[Job], least: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each member's uniform number and its job's index, padded to one of a few lengths."""
-    uniforms = [job.uniform(member) for job in jobs for member in job.members]
-    sources = np.repeat(np.arange(len(jobs)), [len(job.members) for job in jobs])
+def _draws_of(by_job: Sequence[list[float]], least: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each uniform number and its job's index, padded to one of a few lengths."""
+    uniforms = list(itertools.chain.from_iterable(by_job))
+    sources = np.repeat(np.arange(len(by_job)), [len(each) for each in by_job])
     size = coarse_bucket(len(uniforms), least)
     return np.resize(uniforms, size).astype(np.float32), np.resize(sources, size).astype(np.int32)
 
