@@ -21,4 +21,5 @@ def get_config() -> ConfigDict:
 
     config.learner.update(minibatch_turns=400, rows_per_device=2, logit_chunk=32)
     config.sampler.rows = 96
+    config.checkpoint.every = 150
     return config

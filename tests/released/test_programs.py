@@ -24,6 +24,7 @@ TUNED = {
     *("optimizer.learning_rate", "optimizer.decay_steps", "optimizer.final_rate_share"),
     *("loss.entropy_weight", "loss.final_entropy_share", "loss.text_entropy_share"),
     *("learner.minibatch_turns", "learner.rows_per_device", "learner.logit_chunk"),
+    "checkpoint.every",
 }
 
 
