@@ -60,6 +60,8 @@ def batch_sharding(array: Any, mesh: Mesh) -> NamedSharding:
 
 def place_batch(batch: Batch, mesh: Mesh) -> Batch:
     """Every host holds the same packed batch, and hands its devices their rows."""
+    if mesh.size == 1 and sharding.platform(mesh) == "cpu":  # The call itself takes NumPy faster.
+        return batch
     return jax.tree.map(
         lambda x: jax.make_array_from_callback(x.shape, batch_sharding(x, mesh), x.__getitem__),
         batch,

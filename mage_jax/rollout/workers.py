@@ -103,7 +103,9 @@ class GameWorkers:
           ahead: Later steps' matchups, which fill the sampler and are left unfinished.
         """
         ahead, self.seconds_waited, self._owners = ahead or Lookahead(), 0.0, {}
-        numbered, half = list(enumerate(matchups)), (len(matchups) + 1) // 2
+        # Meta-episodes in one seat tend to ask alike at each round, which takes fewer calls.
+        numbered = sorted(enumerate(matchups), key=lambda each: each[1].seat)
+        half = (len(matchups) + 1) // 2
         self._deliver(dict(numbered[:half]), {}, ahead.earlier)
         self._deliver(dict(numbered[half:]), {}, ahead.earlier)
         finished: dict[int, MetaEpisode] = {}
