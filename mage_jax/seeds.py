@@ -9,6 +9,6 @@ def derive(*parts: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def uniform(seed: int, index: int) -> float:
-    """Draw number `index` of the stream `seed`, in [0, 1) and exact in float32."""
-    return (derive(seed, index) >> 39) / 2**24
+def uniform(seed: int, index: int, shift: float = 0) -> float:
+    """Draw number `index` of the stream `seed`, plus `shift` modulo 1. It is exact in float32."""
+    return ((derive(seed, index) >> 39) + int(shift * 2**24)) % 2**24 / 2**24

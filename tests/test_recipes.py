@@ -2,6 +2,7 @@
 
 import collections
 import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,17 @@ def test_another_optimiser_resumes_bit_for_bit_and_cannot_be_changed(tmp_path, n
     train(resumed, *flags).succeeded()
     assert_same_run(whole, resumed, items=("trained", "optimizer"))
     assert untimed_metrics(whole)[-1]["kl"] > 0
+
+
+def test_a_run_goes_on_from_adamw_with_muon_and_resumes_bit_for_bit(tmp_path):
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    train(whole, "steps=1").succeeded()
+    shutil.copytree(whole, resumed)
+    train(whole, "optimizer.name=muon").succeeded()
+    train(resumed, "optimizer.name=muon", "steps=2").succeeded()
+    assert "another optimiser" in train(resumed, "optimizer.name=lion").refusal()
+    train(resumed, "optimizer.name=muon").succeeded()
+    assert_same_run(whole, resumed)
 
 
 def test_silent_groups_are_replaced_up_to_the_limit():

@@ -4,10 +4,14 @@ import math
 from typing import Any
 
 import flax.struct
+import jax
 import optax
 
 from mage_jax.config.sections.learning import OptimizerSettings
 from mage_jax.config.settings import Settings
+
+_MUON_MOMENTUM = 0.95
+_ADAM_RMS = 0.2  # The usual size of Adam's update, so that Muon's suits the same learning rate.
 
 
 @flax.struct.dataclass
@@ -45,6 +49,11 @@ def make_optimizer(settings: OptimizerSettings, learning_rate: Any) -> optax.Gra
     decay = settings.weight_decay
     optimizers = {
         "adamw": optax.adamw(learning_rate, weight_decay=decay),
+        "muon": optax.chain(
+            _scale_by_muon(),
+            optax.add_decayed_weights(decay),
+            optax.scale_by_learning_rate(learning_rate),
+        ),
         "lion": optax.lion(learning_rate, weight_decay=decay),
         "adafactor": optax.adafactor(
             learning_rate,
@@ -60,3 +69,30 @@ def make_optimizer(settings: OptimizerSettings, learning_rate: Any) -> optax.Gra
     return optax.chain(
         optax.clip_by_global_norm(settings.max_gradient_norm), optimizers[settings.name]
     )
+
+
+def _scale_by_muon() -> optax.GradientTransformation:
+    """Muon (Liu et al., arXiv 2502.16982) for the layers' matrices, and Adam for the other weights.
+
+    Unlike optax's it keeps Adam's whole state, so that a run can change between the two.
+    """
+    adam = optax.scale_by_adam(b1=_MUON_MOMENTUM)
+
+    def direction(adams: jax.Array, grad: jax.Array, mean: jax.Array) -> jax.Array:
+        if grad.ndim < 3:  # Only the layers' matrices are stacked along a third axis.
+            return adams
+        nesterov = _MUON_MOMENTUM * mean + (1 - _MUON_MOMENTUM) * grad
+        return _ADAM_RMS * math.sqrt(max(grad.shape[1:])) * _orthogonalised(nesterov)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        adams, state = adam.update(grads, state)
+        return jax.tree.map(direction, adams, grads, state.mu), state
+
+    return optax.GradientTransformation(adam.init, update)
+
+
+def _orthogonalised(matrices: jax.Array) -> Any:
+    """Each of `matrices` [L, M, N] with its singular values near 1: Muon without its momentum."""
+    axes = optax.contrib.MuonDimensionNumbers(1, 2)
+    muon = optax.contrib.scale_by_muon(beta=0, nesterov=False, weight_dimension_numbers=axes)
+    return muon.update(matrices, muon.init(matrices))[0]

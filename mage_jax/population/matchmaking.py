@@ -9,6 +9,7 @@ from mage_jax.config.sections.rollout import RolloutSettings
 from mage_jax.config.settings import Settings
 from mage_jax.games.loading import LoadedGame
 from mage_jax.population.pool import Pool, draw, draw_lineups, normalised, parse_pool
+from mage_jax.population.stratifying import stratified
 from mage_jax.rollout.contestants import Demonstrator, LanguageModel, Script
 from mage_jax.rollout.records import Matchup
 
@@ -60,7 +61,10 @@ def training_matchups(
             rollout=replace(settings.rollout, groups=groups),
         )
         pool = fill(parse_pool(settings.population.opponents))
-        own = game_matchups(settings, pool, games[label].game.seats, step, attempt)
+        game = games[label].game
+        own = game_matchups(settings, pool, game.seats, step, attempt)
+        if main.rollout.stratified:
+            own = stratified(own, settings, game, step, attempt)
         matchups += (replace(m, game=label, group=first + m.group) for m in own) if label else own
     return matchups
 

@@ -53,6 +53,8 @@ class MetaEpisodeRunner:
         """Plays every episode of `matchup`, with each seat remembering in between."""
         game, seat = self._game.with_task(matchup.task, matchup.held_out), matchup.seat
         agent = self.fill_seat(matchup.agent, matchup, matchup.member_seed, matchup.memory)
+        if matchup.shift is not None:
+            agent.share_draws(seeds.derive(matchup.group_seed, "agent"), matchup.shift)
         opponents = self._seat_opponents(matchup)
         stand_ins = [ReplayingPlayer(actions) for actions in matchup.replayed]
         outcomes = []

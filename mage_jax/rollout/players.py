@@ -52,6 +52,9 @@ class Player(abc.ABC):
     def act(self, episode: Episode, seat: int) -> Playing[None]:
         """Takes one turn."""
 
+    def share_draws(self, seed: int, shift: float) -> None:  # noqa: B027
+        """Is told to sample with the uniform numbers of its group's `seed`, plus `shift`."""
+
     def pay(self, reward: float) -> None:  # noqa: B027
         """Is told the episode's reward so far."""
 
@@ -124,6 +127,8 @@ class ModelPlayer(Player):
     replies: ReplyFormat
     first_memory: Memory = ()
     turns: list[Turn] = dataclasses.field(default_factory=list)
+    _shift: float | None = None
+    _earlier_turns: int = 0  # Those before this episode.
     _paid: float = 0.0
     _failed: bool = False
 
@@ -134,6 +139,9 @@ class ModelPlayer(Player):
     @property
     def memory(self) -> Memory:
         return tuple(self._recall.episodes)
+
+    def share_draws(self, seed: int, shift: float) -> None:
+        self.seed, self._shift = seed, shift
 
     def act(self, episode: Episode, seat: int) -> Playing[None]:
         """Takes one turn, which changes nothing if the response holds no legal action."""
@@ -159,7 +167,7 @@ class ModelPlayer(Player):
         """Adds a finished episode to memory, with a reflection if the memory mode has them."""
         note = (yield from self._reflect(view)) if self.replies.rollout.reflects else None
         self._recall.add(Recollection(view.events, note))
-        self._paid, self._failed = 0.0, False
+        self._earlier_turns, self._paid, self._failed = len(self.turns), 0.0, False
 
     def respond(self, request: Request, kind: TurnKind, view: View) -> Playing[Response]:
         """Has the sampler answer `request`."""
@@ -168,13 +176,16 @@ class ModelPlayer(Player):
     def _reflect(self, view: View) -> Playing[str]:
         turn = yield from self._ask("reflect", view, self.replies.ask_note())
         note = self._read_note(turn)
-        self.turns.append(self._judge(turn, invalid=note is None))
+        turn = self._judge(turn, invalid=note is None)
+        if note and (penalty := self.replies.rollout.note_penalty):
+            turn = turn.changed(penalty=turn.penalty + penalty)
+        self.turns.append(turn)
         return (note or "")[: self.replies.rollout.note_characters]
 
     def _ask(self, asking: Asking, view: View, segments: Segments) -> Playing[Turn]:
         number, kind, anchor, seed = self._next_turn(asking, view)
         _, tokens, dropped = self._recall.prompt(asking, view)
-        request = Request(tokens, self.policy, seed, segments)
+        request = Request(tokens, self.policy, seed, segments, shift=self._shift or 0)
         response = yield from self.respond(request, kind, view)
         return Turn(number, kind, anchor, request, response, dropped=dropped)
 
@@ -182,7 +193,10 @@ class ModelPlayer(Player):
         """Its episode, kind and anchor, and the seed of its response."""
         reflecting = asking == "reflect"
         number = len(self._recall.episodes) + (2 if reflecting else 1)
-        seed = seeds.derive(self.seed, number, len(self.turns))
+        place: int | str = len(self.turns)
+        if self._shift is not None:  # Members stay in step, however long their episodes were.
+            place = "note" if reflecting else len(self.turns) - self._earlier_turns
+        seed = seeds.derive(self.seed, number, place)
         if reflecting:
             return number, "reflect", "reflect", seed
         return number, "play", view.anchor, seed

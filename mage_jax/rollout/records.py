@@ -37,6 +37,7 @@ class Matchup:
         give opponents their memory, and are no part of the result.
       task: The seed of what lasts the whole meta-episode.
       game: The game's label in `game.mixture`, or empty for the run's main game.
+      shift: In a stratified group, the agent draws with the group's uniform numbers plus this.
     """
 
     group: int
@@ -51,6 +52,7 @@ class Matchup:
     replayed: tuple[tuple[str | None, ...], ...] = ()
     task: int = 0
     game: str = ""
+    shift: float | None = None
 
     @property
     def opponents_name(self) -> str:

@@ -11,7 +11,8 @@ from mage_jax.tokens.drafts import Draft
 from mage_jax.tokens.requests import Free, Request, Tokens
 
 NO_PAGES = Allocation([], 0)
-Member = tuple[int, int]  # A request's key and its seed.
+_BRIEF_TOKENS = 2
+Member = tuple[int, int, float]  # A request's key, seed and shift.
 
 
 @dataclasses.dataclass
@@ -34,9 +35,15 @@ class Job:
         segment = self.draft.segment
         return segment.limit - len(self.draft.response.tokens) if isinstance(segment, Free) else 0
 
+    @property
+    def decodes(self) -> bool:
+        """Whether the current segment is free, and long enough to be worth a program to decode."""
+        return self.room > 0 and self.room + len(self.draft.written) > _BRIEF_TOKENS
+
     def uniform(self, member: Member, ahead: int = 0) -> float:
         """The number with which `member` draws the token that is so far `ahead` of the next."""
-        return seeds.uniform(member[1], len(self.draft.response.tokens) + ahead)
+        _, seed, shift = member
+        return seeds.uniform(seed, len(self.draft.response.tokens) + ahead, shift)
 
     def uniforms(self, greedy: bool) -> list[float]:
         """Each member's number for the next token. If it is `greedy`, one draw serves them all."""
@@ -84,11 +91,11 @@ class Job:
 
 
 def make_jobs(requests: Mapping[int, Request], codec: Codec, stop_tokens: Tokens) -> list[Job]:
-    """One job for each set of requests that differ only in their seeds."""
+    """One job for each set of requests that differ only in their seeds and shifts."""
     members = collections.defaultdict(list)
     for key, request in requests.items():
         asked = (request.policy, request.prompt, request.segments, request.begun)
-        members[asked].append((key, request.seed))
+        members[asked].append((key, request.seed, request.shift))
     return [
         Job(policy, prompt, Draft.begin(segments, codec, stop_tokens, begun), each)
         for (policy, prompt, segments, begun), each in members.items()

@@ -55,7 +55,8 @@ class Scheduler:
     """Serves requests for any number of policies of one architecture.
 
     Free text holds a row and its pages until its segment ends. A choice among actions goes back in
-    the queue after each token, and so do the requests that part from a shared job.
+    the queue after each token, and so does a note of two tokens, or a request that parts from a
+    shared job.
     """
 
     def __init__(
@@ -98,7 +99,7 @@ class Scheduler:
     def begun(self) -> dict[int, Response]:
         """What has been drawn so far for each request that has no response yet."""
         jobs = [*self._waiting, *self._decoding]
-        return {key: job.draft.response for job in jobs for key, _ in job.members}
+        return {key: job.draft.response for job in jobs for key, _, _ in job.members}
 
     def cached(self, request: Request) -> int:
         """How many pages of the request's prompt are in the cache."""
@@ -109,7 +110,7 @@ class Scheduler:
         admitted, free_rows = [], self._shapes.rows - len(self._decoding)
         while self._waiting:
             job = self._waiting[0]
-            spare = max(job.room - 1, 0)  # The last token is never read.
+            spare = job.room - 1 if job.decodes else 0  # The last token is never read.
             if spare and free_rows <= 0:
                 break
             allocation = self._table.allocate(job.policy, job.sequence, spare)
@@ -131,7 +132,7 @@ class Scheduler:
         queued: list[Job] = []
         for policy, batch in _by_policy(jobs):
             for job, (first, *others) in zip(batch, compute(policy, batch), strict=True):
-                decodes_on = job.room and first.draft.response.ends == job.draft.response.ends
+                decodes_on = job.decodes and first.draft.response.ends == job.draft.response.ends
                 waiting = self._unfinished(others if decodes_on else [first, *others])
                 if waiting:  # They need not compute again what this job has written.
                     computed = job.sequence + first.draft.response.drawn[-1].tokens[:-1]
@@ -148,7 +149,7 @@ class Scheduler:
         """Files the responses that are complete, and returns the other jobs."""
         for job in jobs:
             if job.draft.segment is None:
-                self._finished |= {key: job.draft.response for key, _ in job.members}
+                self._finished |= {key: job.draft.response for key, _, _ in job.members}
         return [job for job in jobs if job.draft.segment is not None]
 
     def _start(self, policy: str, jobs: Sequence[Job]) -> list[list[Job]]:
@@ -166,10 +167,13 @@ class Scheduler:
                 uniforms = [job.uniforms(self._options.temperature == 0) for job in drawing]
                 tokens, logprobs = draw(variables, drawing, states, *_draws_of(uniforms, count))
                 _check_finite(logprobs, policy)
-                bounds = itertools.pairwise(itertools.accumulate(map(len, uniforms), initial=0))
-                for index, own in zip(batch, itertools.starmap(slice, bounds), strict=True):
-                    drawn = (tokens[own].tolist(), logprobs[own].tolist())
-                    branches[index] = jobs[index].split(*drawn)
+                start = 0
+                for index, numbers in zip(batch, uniforms, strict=True):
+                    own = slice(start, start + len(numbers))
+                    branches[index] = jobs[index].split(
+                        tokens[own].tolist(), logprobs[own].tolist()
+                    )
+                    start = own.stop
         return [branches[index] for index in range(len(jobs))]
 
     def _prefill(self, variables: Variables, jobs: Sequence[Job]) -> np.ndarray:

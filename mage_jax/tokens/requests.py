@@ -93,6 +93,7 @@ class Request:
 
     Attributes:
       begun: The start of the response, if an earlier step drew one.
+      shift: Added to each uniform number that `seed` gives, modulo 1.
     """
 
     prompt: Tokens
@@ -100,6 +101,7 @@ class Request:
     seed: int
     segments: tuple[Segment, ...]
     begun: Response | None = None
+    shift: float = 0
 
 
 def given_response(tokens: Tokens) -> Response:

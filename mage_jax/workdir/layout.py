@@ -29,6 +29,7 @@ _MODEL_FIELDS = (
     "seed",
 )
 _GAME_FIELDS = ("game.name", "game.options.")
+_WITH_ADAMS_STATE = {"adamw", "muon"}
 # Orbax reads these as a pattern, a separator, a URL or a lock, and takes only UTF-8.
 _MISREAD = re.compile(r"[\[*?\\\ud800-\udfff]|gs:/(?!/)|\.__lock/")
 _IF_MOVED = "If a file has only moved, put its new path in the run's config.json."
@@ -120,7 +121,8 @@ class Workdir:
 
     def check_resumable(self, settings: Settings) -> list[str]:
         """Describes how `settings` differ from the stored ones, or raises if they may not."""
-        changes = differences(self.read_settings(), settings)
+        stored = self.read_settings()
+        changes = differences(stored, settings)
         if fixed := self._fixed(changes, settings, _MODEL_FIELDS + _GAME_FIELDS):
             raise UserError(
                 f"{self.root} holds a run with another model or game: {'; '.join(fixed)}."
@@ -131,7 +133,8 @@ class Workdir:
                 f"{self.root} holds a run that began with another warm start: {'; '.join(fixed)}."
                 " Choose a new --workdir, or change those back."
             )
-        if fixed := [change for change in changes if change.startswith("optimizer.name")]:
+        fixed = [change for change in changes if change.startswith("optimizer.name")]
+        if fixed and {stored.optimizer.name, settings.optimizer.name} != _WITH_ADAMS_STATE:
             raise UserError(
                 f"{self.root} holds the state of another optimiser: {fixed[0]}. To go on with the"
                 " new one, choose a new --workdir and name this run as its model.source."

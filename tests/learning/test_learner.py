@@ -14,7 +14,7 @@ from mage_jax.errors import RunError
 from mage_jax.learning import update
 from mage_jax.learning.gradient import Constants
 from mage_jax.learning.learner import Learner
-from mage_jax.learning.optimizers import Rates, rates_at
+from mage_jax.learning.optimizers import Rates, make_optimizer, rates_at
 from tests import toy
 from tests.learning import separate
 
@@ -173,6 +173,36 @@ def test_sampler_and_learner_stay_close_in_bfloat16(in_bfloat16):
     for turn, _ in scored:
         exact = toy.naive_logprobs(START, turn.request, turn.response.tokens, separate.TEMPERATURE)
         np.testing.assert_allclose(toy.logprobs_of(turn.response), exact, rtol=0, atol=0.25)
+
+
+def test_muon_moves_the_layers_matrices_as_optaxs_does_and_the_rest_as_adamw():
+    params = {"matrices": np.ones((2, 8, 24), np.float32), "head": np.ones((5, 8), np.float32)}
+    theirs = {
+        "matrices": optax.contrib.muon(
+            0.1,
+            weight_decay=0.01,
+            consistent_rms=0.2,
+            muon_weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2),
+        ),
+        "head": optax.adamw(0.1, b1=0.95, weight_decay=0.01),
+    }
+    ours = make_optimizer(OptimizerSettings(name="muon", max_gradient_norm=100.0), 0.1)
+    random = np.random.default_rng(0)
+
+    def last_changes(optimizer, params, grads):
+        def step(state, grad):
+            return optimizer.update(grad, state, params)[::-1]
+
+        return jax.tree.map(lambda x: x[-1], jax.lax.scan(step, optimizer.init(params), grads)[1])
+
+    # Optax corrects the two terms of Nesterov's momentum for their bias, which fades.
+    grads = {
+        name: random.standard_normal((300, *x.shape), np.float32) for name, x in params.items()
+    }
+    changes = last_changes(ours, params, grads)
+    for name, optimizer in theirs.items():
+        expected = last_changes(optimizer, params[name], grads[name])
+        np.testing.assert_allclose(changes[name], expected, rtol=0, atol=1e-5)
 
 
 def test_rates_fall_linearly_and_then_stay():

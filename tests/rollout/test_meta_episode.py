@@ -241,6 +241,15 @@ def test_nothing_constrained_is_penalised():
     ]
 
 
+@pytest.mark.parametrize(("note", "penalty"), [("a", 3), ("", 0)])
+@pytest.mark.parametrize("constrained", [True, False])
+def test_only_a_note_that_says_something_is_charged_for(note, penalty, constrained):
+    replies = ("bet", note) if constrained else (BET, f"<remark>{note}</remark>")
+    two = matchup(starts=(KING_JACK,) * 2)
+    meta = play(two, in_turn(*replies, replies[0]), constrained=constrained, note_penalty=3.0)
+    assert [turn.penalty for turn in meta.turns] == [0, penalty, 0]
+
+
 def test_reasoning_that_the_template_opens_must_be_closed():
     codec = Codec(dataclasses.replace(CHAT, closing="<|reply|><think>\n"))
     replies = in_turn(f"Perhaps {PASS}", f"Perhaps {PASS}</think>{BET}")

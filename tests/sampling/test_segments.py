@@ -39,7 +39,7 @@ def assert_drawn_as_without_a_cache(request, response, temperature, writable):
             odds = np.where(allowed, np.exp(np.float64(logits[at]) / temperature), 0)
             chances = odds / odds.sum()
             assert logprob == pytest.approx(np.log(chances[token]), abs=1e-4)
-            into = seeds.uniform(request.seed, at) - chances[:token].sum()
+            into = (seeds.uniform(request.seed, at) + request.shift) % 1 - chances[:token].sum()
             assert -1e-4 < into < chances[token] + 1e-4
 
 
@@ -69,6 +69,23 @@ def test_decoding_together_gives_the_tokens_of_decoding_apart(segments, page_siz
     assert [each.tokens for each in together] == [each.tokens for (each,), _ in apart]
     assert 3 < len({each.tokens for each in together}) < 24
     assert usage.decoded < sum(each.decoded for _, each in apart)
+
+
+@pytest.mark.parametrize("temperature", [0.15, 3.0])
+def test_requests_with_one_seed_each_draw_at_their_own_shift(temperature):
+    requests = [Request(RULES, "agent", 0, GUIDED, shift=n / 8) for n in range(8)]
+    responses, _ = sample(requests, temperature)
+    assert len({each.tokens for each in responses}) > 1
+    for request, response in zip(requests, responses, strict=True):
+        assert_drawn_as_without_a_cache(request, response, temperature, toy.WRITABLE)
+
+
+def test_two_free_tokens_are_drawn_without_decoding():
+    requests = group(8, (Free(2),))
+    responses, usage = sample(requests, 1.0)
+    assert usage.decode_steps == 0 and max(len(each.tokens) for each in responses) == 2
+    for request, response in zip(requests, responses, strict=True):
+        assert_drawn_as_without_a_cache(request, response, 1.0, toy.WRITABLE)
 
 
 def test_equal_continuations_cost_what_one_does():

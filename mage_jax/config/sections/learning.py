@@ -86,8 +86,8 @@ class LossSettings:
 class OptimizerSettings:
     name: str = setting(
         "adamw",
-        "The optimiser, from optax; `sgd` has momentum 0.9.",
-        one_of=("adamw", "adafactor", "lion", "sgd"),
+        "The [optimiser](losses.md#optimisers-and-schedules); `sgd` has momentum 0.9.",
+        one_of=("adamw", "adafactor", "lion", "muon", "sgd"),
     )
     learning_rate: float = setting(1e-6, "The learning rate at its peak.", least=0, most=100)
     warmup_steps: int = setting(

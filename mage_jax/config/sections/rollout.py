@@ -9,6 +9,9 @@ from mage_jax.config.sections.declaring import setting
 class RolloutSettings:
     groups: int = setting(16, "Groups played in a step.", least=1, most=65536)
     group_size: int = setting(8, "Meta-episodes in a group.", least=1, most=4096)
+    stratified: bool = setting(
+        False, "[Spread](method.md#stratified-sampling) the deals and a group's draws evenly."
+    )
     lookahead: int = setting(
         0,
         "How many later steps' groups may start while this step's last games finish; 0 waits.",
@@ -46,6 +49,7 @@ class RolloutSettings:
     note_words: tuple[str, ...] = setting(
         (), "If set, constrained reflections use only these words, each a single token."
     )
+    note_penalty: float = setting(0.0, "For a reflection whose note is not empty.", least=0)
     note_characters: int = setting(2000, "A note is cut to this length.", least=1)
     invalid_penalty: float = setting(0.5, "For a response without a usable tag.", least=0)
     length_penalty: float = setting(
