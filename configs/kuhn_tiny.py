@@ -12,14 +12,17 @@ import mage_jax
 
 def get_config() -> ConfigDict:
     config = mage_jax.get_config("kuhn_history")
-    config.rollout.update(memory="both", groups=44, group_size=4)
-    config.optimizer.update(learning_rate=1.7e-3, decay_steps=450, final_rate_share=0.03)
-    config.loss.update(entropy_weight=2.5, final_entropy_share=0.25)
+    # Twenty groups divide evenly among the opponents and seats, as stratified deals need.
+    config.rollout.update(memory="both", groups=20, group_size=3, stratified=True)
+    config.optimizer.update(name="muon", learning_rate=3e-3)
+    config.optimizer.update(decay_steps=450, final_rate_share=0.03)
+    config.loss.update(entropy_weight=4.0, final_entropy_share=0.25)
     # Beside the history a note has nothing to add, and a random one makes every later prompt
-    # distinct. A penalty on their entropy has notes repeat, so that prompts share their prefixes.
-    config.loss.text_entropy_share = -1.0
+    # distinct. Charged for its notes, the agent leaves them empty, and prompts share prefixes.
+    config.rollout.note_penalty = 30.0
+    config.loss.text_entropy_share = 0.0
 
-    config.learner.update(minibatch_turns=400, rows_per_device=2, logit_chunk=32)
-    config.sampler.rows = 96
+    config.learner.update(rows_per_device=3, logit_chunk=32)
+    config.sampler.update(rows=40, prefill_tokens=64)
     config.checkpoint.every = 150
     return config

@@ -20,10 +20,10 @@ PROGRAMS = Path(__file__).with_name("programs")
 SURFACE = json.loads(Path(__file__).with_name("surface.json").read_text())
 SHORT = ("steps=1", "rollout.groups=2", "eval.tasks=2", "eval.memory_control=false")
 TUNED = {
-    *("rollout.groups", "rollout.group_size", "sampler.rows"),
+    *("rollout.groups", "rollout.group_size", "sampler.rows", "sampler.prefill_tokens"),
     *("optimizer.learning_rate", "optimizer.decay_steps", "optimizer.final_rate_share"),
     *("loss.entropy_weight", "loss.final_entropy_share", "loss.text_entropy_share"),
-    *("learner.minibatch_turns", "learner.rows_per_device", "learner.logit_chunk"),
+    *("learner.rows_per_device", "learner.logit_chunk"),
     "checkpoint.every",
 }
 
