@@ -1,6 +1,6 @@
 """Saves a report's adaptation curve as a picture. It needs the `test` extra and Chromium.
 
-mage-jax report runs/kuhn_1? --to=report.html
+mage-jax report runs/kuhn_4? --to=report.html
 python docs/crop_report.py report.html docs/adaptation.png
 """
 
