@@ -96,10 +96,11 @@ def test_a_run_goes_on_from_adamw_with_muon_and_resumes_bit_for_bit(tmp_path):
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     train(whole, "steps=1").succeeded()
     shutil.copytree(whole, resumed)
-    train(whole, "optimizer.name=muon").succeeded()
-    train(resumed, "optimizer.name=muon", "steps=2").succeeded()
+    muon = ("optimizer.name=muon", "eval.every=2")
+    train(whole, *muon).succeeded()
+    train(resumed, *muon, "steps=2").succeeded()
     assert "another optimiser" in train(resumed, "optimizer.name=lion").refusal()
-    train(resumed, "optimizer.name=muon").succeeded()
+    train(resumed, *muon).succeeded()
     assert_same_run(whole, resumed)
 
 

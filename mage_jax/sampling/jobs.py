@@ -36,9 +36,9 @@ class Job:
         return segment.limit - len(self.draft.response.tokens) if isinstance(segment, Free) else 0
 
     @property
-    def decodes(self) -> bool:
-        """Whether the current segment is free, and long enough to be worth a program to decode."""
-        return self.room > 0 and self.room + len(self.draft.written) > _BRIEF_TOKENS
+    def is_brief(self) -> bool:
+        """Whether the current segment is free, and too short to be worth a program to decode."""
+        return 0 < self.room <= _BRIEF_TOKENS - len(self.draft.written)
 
     def uniform(self, member: Member, ahead: int = 0) -> float:
         """The number with which `member` draws the token that is so far `ahead` of the next."""

@@ -55,8 +55,7 @@ class Scheduler:
     """Serves requests for any number of policies of one architecture.
 
     Free text holds a row and its pages until its segment ends. A choice among actions goes back in
-    the queue after each token, and so does a note of two tokens, or a request that parts from a
-    shared job.
+    the queue after each token, and so do the requests that part from a shared job.
     """
 
     def __init__(
@@ -105,12 +104,16 @@ class Scheduler:
         """How many pages of the request's prompt are in the cache."""
         return len(self._table.cached(request.policy, request.prompt))
 
+    def _decodes(self, job: Job) -> bool:
+        """Free text does. A brief note is prefilled, unless that would repeat part of a page."""
+        return job.room > 0 and not (job.is_brief and self._shapes.page_size == 1)
+
     def _admit(self) -> list[Job]:
         """Takes jobs in order, each with all the pages that its segment can come to need."""
         admitted, free_rows = [], self._shapes.rows - len(self._decoding)
         while self._waiting:
             job = self._waiting[0]
-            spare = job.room - 1 if job.decodes else 0  # The last token is never read.
+            spare = job.room - 1 if self._decodes(job) else 0  # The last token is never read.
             if spare and free_rows <= 0:
                 break
             allocation = self._table.allocate(job.policy, job.sequence, spare)
@@ -132,7 +135,8 @@ class Scheduler:
         queued: list[Job] = []
         for policy, batch in _by_policy(jobs):
             for job, (first, *others) in zip(batch, compute(policy, batch), strict=True):
-                decodes_on = job.decodes and first.draft.response.ends == job.draft.response.ends
+                same_segment = first.draft.response.ends == job.draft.response.ends
+                decodes_on = same_segment and self._decodes(job)
                 waiting = self._unfinished(others if decodes_on else [first, *others])
                 if waiting:  # They need not compute again what this job has written.
                     computed = job.sequence + first.draft.response.drawn[-1].tokens[:-1]

@@ -116,8 +116,8 @@ def test_short_turns_on_long_unrelated_contexts_share_a_prefill_call():
 @pytest.mark.parametrize(("page_size", "computed"), [(1, [21 + 8 * 2, 3]), (4, [20 + 8 * 3, 6])])
 def test_a_prefix_is_computed_once_across_a_group_and_across_turns(page_size, computed):
     sampler = Sampler(toy.sampler_spec(page_size=page_size), toy.WRITABLE, toy.CODEC)
-    first = [toy.request((*RULES, 2 + member, 5), 2, member) for member in range(8)]
-    second = [toy.request((*first[3].prompt, 6, 7, 8), 2)]
+    first = [toy.request((*RULES, 2 + member, 5), 3, member) for member in range(8)]
+    second = [toy.request((*first[3].prompt, 6, 7, 8), 3)]
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
     assert_uncached(first, scheduler.complete(first))
     before = scheduler.usage.prefilled
@@ -126,10 +126,10 @@ def test_a_prefix_is_computed_once_across_a_group_and_across_turns(page_size, co
 
 
 def test_a_prompt_that_comes_again_is_not_computed_again_unless_its_pages_have_gone():
-    sampler, prefilled = Sampler(toy.sampler_spec(pages=26), toy.WRITABLE, toy.CODEC), []
+    sampler, prefilled = Sampler(toy.sampler_spec(pages=25), toy.WRITABLE, toy.CODEC), []
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
     for seed, prompt in enumerate([RULES, RULES, toy.words(3, 24), RULES]):
-        requests = [toy.request(prompt, 2, seed)]
+        requests = [toy.request(prompt, 1, seed)]
         assert_uncached(requests, scheduler.complete(requests))
         prefilled.append(scheduler.usage.prefilled)
     assert np.diff(prefilled, prepend=0).tolist() == [21, 0, 24, 21]

@@ -80,10 +80,11 @@ def test_requests_with_one_seed_each_draw_at_their_own_shift(temperature):
         assert_drawn_as_without_a_cache(request, response, temperature, toy.WRITABLE)
 
 
-def test_two_free_tokens_are_drawn_without_decoding():
+@pytest.mark.parametrize(("page_size", "decodes"), [(1, False), (4, True)])
+def test_two_free_tokens_are_decoded_only_where_pages_are_longer_than_one(page_size, decodes):
     requests = group(8, (Free(2),))
-    responses, usage = sample(requests, 1.0)
-    assert usage.decode_steps == 0 and max(len(each.tokens) for each in responses) == 2
+    responses, usage = sample(requests, 1.0, page_size=page_size)
+    assert bool(usage.decode_steps) == decodes and max(len(each.tokens) for each in responses) == 2
     for request, response in zip(requests, responses, strict=True):
         assert_drawn_as_without_a_cache(request, response, 1.0, toy.WRITABLE)
 
