@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks import random_model, workloads
 from benchmarks.work import Job, Replay, Result, Sample, Side, Step
-from mage_jax.devices import allocator, machine
+from mage_jax.devices import machine
 from mage_jax.models import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -145,7 +145,7 @@ def main() -> None:
     }
     platform = "tpu" if machine.has_tpu() else "gpu" if machine.has_gpu() else "cpu"
     # On a CPU the command has the allocator keep freed memory, so every side gets that setting.
-    shared = allocator.ENVIRONMENT if platform == "cpu" else {}
+    shared = machine.ENVIRONMENT if platform == "cpu" else {}
     sides = {name: Side(*how, shared) for name, how in modules.items() if how[0]}
     with contextlib.ExitStack() as stack:
         if flags.random_weights:

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 import mage_jax
 from benchmarks import repeats
-from mage_jax.evaluation.results import WHOLE_POOL
+from mage_jax.scores.results import WHOLE_POOL
 
 GAMES = {"bandit": "Bandit", "roshambo": "Rock-paper-scissors"}
 ARMS = {

@@ -19,8 +19,8 @@ import numpy as np
 import psutil
 
 import mage_jax
-from mage_jax.session.opening import open_session
 from mage_jax.session.run import open_run
+from mage_jax.session.session import open_session
 from mage_jax.training import Step, take_step
 
 

@@ -14,25 +14,25 @@ import numpy as np
 from benchmarks.compiling import compile_clock
 from benchmarks.work import Job, Replay, Result, Sample, Step, Turn, serve
 from mage_jax import training
-from mage_jax.config.checking import freeze, to_config
 from mage_jax.config.settings import Settings
+from mage_jax.config.validation import freeze, to_config
 from mage_jax.devices.kernels import make_ready
 from mage_jax.devices.placement import place
 from mage_jax.devices.startup import start_up
 from mage_jax.forest import Forest
-from mage_jax.learning import packing, update
+from mage_jax.learning import batches, update
 from mage_jax.learning.learner import Learner
-from mage_jax.learning.optimizers import rates_at
+from mage_jax.learning.update import rates_at
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import pretrained_spec
-from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
-from mage_jax.session.opening import open_session
 from mage_jax.session.run import open_run
+from mage_jax.session.session import open_session
 from mage_jax.session.weights import ModelWeights
 from mage_jax.tokens.chat import Codec
 from mage_jax.tokens.requests import Drawn, Free, Request, Response
-from mage_jax.tracking.metrics import update_flops
+from mage_jax.tracking import update_flops
 from mage_jax.workdir.layout import Workdir
 
 
@@ -105,7 +105,7 @@ def step(job: Job) -> Result:
 
     started = time.perf_counter()
     for examples in minibatches:
-        packing.pack(examples, run.learner.rows)
+        batches.pack(examples, run.learner.rows)
     waiting = time.perf_counter() - started + saving
     waiting += row["time/game_host"] + row["time/credit"] + row["time/logging"]
     seconds = row["time/step"] + saving
@@ -113,7 +113,7 @@ def step(job: Job) -> Result:
     waves: list[list[Turn]] = [[] for _ in range(max(len(meta.turns) for meta in played))]
     for meta in played:
         for wave, turn in zip(waves, meta.turns, strict=False):
-            if example := packing.make_example(turn.request.prompt, turn.response, 0.0):
+            if example := batches.make_example(turn.request.prompt, turn.response, 0.0):
                 wave.append(_turn(example))
     forest = Forest()
     for context in sorted({turn.context for wave in waves for turn in wave}):
@@ -165,18 +165,18 @@ def _adapter(settings: Settings, trained: Any) -> dict[str, list]:
     return {name: np.asarray(factors["a"]).tolist() for name, factors in layers.items()}
 
 
-def _example(turn: Turn) -> packing.Example:
+def _example(turn: Turn) -> batches.Example:
     allowed = turn.allowed or ((),) * len(turn.sampled)
     drawn = tuple(
         Drawn(at, (turn.response[at],), (turn.logprobs[at],), among)
         for at, among in zip(turn.sampled, allowed, strict=True)
     )
-    return packing.Example(
+    return batches.Example(
         turn.prompt, Response(turn.response, drawn), turn.advantage, turn.context
     )
 
 
-def _turn(example: packing.Example) -> Turn:
+def _turn(example: batches.Example) -> Turn:
     tokens, draws = example.response.tokens, example.response.drawn
     logprobs = {d.start + at: logprob for d in draws for at, logprob in enumerate(d.logprobs)}
     allowed = tuple(drawn.allowed for drawn in draws if drawn.allowed)

@@ -8,13 +8,13 @@ import jax
 import safetensors.numpy
 
 from benchmarks import workloads
-from mage_jax.config.checking import freeze
-from mage_jax.games.loading import load_game
-from mage_jax.models import sharding, tiny, weights
+from mage_jax.config.validation import freeze
+from mage_jax.games.registry import load_game
+from mage_jax.models import sharding, spec, weights
 from mage_jax.models.architecture import Architecture, to_config
 from mage_jax.models.decoder import Decoder
-from mage_jax.models.safetensors_io import to_tensors
-from mage_jax.rollout.probing import probe_game
+from mage_jax.models.tensor_files import to_tensors
+from mage_jax.rollout.rehearsal import probe_game
 
 SMOL = Architecture("llama", 49152, 30, 576, 1536, 9, 3, 64, 8192, True, 1e-5, 1e5)
 _PROBED_EPISODES = 64
@@ -27,7 +27,7 @@ def write(folder: Path, shape: Architecture = SMOL) -> None:
     tensors = dict(to_tensors(weights.random_weights(decoder, "params", seed=0)))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
-    chat = tiny.tiny_chat([], _words())
+    chat = spec.tiny_chat([], _words())
     tokenizer = json.loads(chat.tokenizer)
     # Every row of the output matrix needs a token, or mage_jax would rule it out and a peer not.
     pieces, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
-from mage_jax.devices.allocator import keep_freed_memory
+from mage_jax.devices.machine import keep_freed_memory
 from mage_jax.workdir import storage
 
 Scores = list[float | None]  # Of one run.

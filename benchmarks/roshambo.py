@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mage_jax.evaluation.results import WHOLE_POOL
+from mage_jax.scores.results import WHOLE_POOL
 from mage_jax.workdir import logs
 from mage_jax.workdir.layout import Workdir
 

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 import mage_jax
 from benchmarks.work import Replay, Sample, Step, Tokens, Turn
-from mage_jax.config.checking import freeze
+from mage_jax.config.validation import freeze
 from mage_jax.games import tictactoe
 
 PROMPT_TOKENS = 256

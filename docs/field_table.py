@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mage_jax.config.checking import fields
+from mage_jax.config.validation import fields
 
 PAGE = Path(__file__).with_name("configuration.md")
 

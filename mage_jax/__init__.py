@@ -20,13 +20,12 @@ from mage_jax.games.protocol import (
 
 if TYPE_CHECKING:
     from mage_jax.agent import load_agent
-    from mage_jax.config.checking import default_config
-    from mage_jax.config.presets import get_config
-    from mage_jax.credit.users_function import AdvantageFunction, Turns
-    from mage_jax.evaluating import evaluate
-    from mage_jax.games.checking.checks import check_game
-    from mage_jax.learning.loss import SampledTokens
-    from mage_jax.learning.objectives import TokenLoss
+    from mage_jax.config.inputs import get_config
+    from mage_jax.config.validation import default_config
+    from mage_jax.credit import AdvantageFunction, Turns
+    from mage_jax.evaluation import evaluate
+    from mage_jax.games.checks import check_game
+    from mage_jax.learning.loss import SampledTokens, TokenLoss
     from mage_jax.rollout.prompts import Prompt
     from mage_jax.training import Callback, train
 
@@ -56,16 +55,16 @@ __all__ = [
 ]
 
 _MODULES = {
-    "AdvantageFunction": "credit.users_function",
+    "AdvantageFunction": "credit",
     "Callback": "training",
     "Prompt": "rollout.prompts",
     "SampledTokens": "learning.loss",
-    "TokenLoss": "learning.objectives",
-    "Turns": "credit.users_function",
-    "check_game": "games.checking.checks",
-    "default_config": "config.checking",
-    "evaluate": "evaluating",
-    "get_config": "config.presets",
+    "TokenLoss": "learning.loss",
+    "Turns": "credit",
+    "check_game": "games.checks",
+    "default_config": "config.validation",
+    "evaluate": "evaluation",
+    "get_config": "config.inputs",
     "load_agent": "agent",
     "train": "training",
 }

@@ -9,10 +9,9 @@ from mage_jax.errors import UserError
 from mage_jax.games.protocol import Episode, Game, Outcome, View
 from mage_jax.rollout.contestants import AGENT
 from mage_jax.rollout.players import ModelPlayer
-from mage_jax.rollout.probing import probe_game
 from mage_jax.rollout.records import Memory
-from mage_jax.session.local_runner import LocalRunner
-from mage_jax.session.opening import Session, open_session
+from mage_jax.rollout.rehearsal import probe_game
+from mage_jax.session.session import LocalRunner, Session, open_session
 
 _PROBED_EPISODES = 8
 

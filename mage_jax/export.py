@@ -15,12 +15,12 @@ import safetensors.numpy
 import tokenizers
 
 from mage_jax.errors import UserError
-from mage_jax.models import hub, peft_io
+from mage_jax.models import adapters, hub
 from mage_jax.models.architecture import to_config
-from mage_jax.models.families.records import MULTIMODAL
-from mage_jax.models.safetensors_io import to_tensors
+from mage_jax.models.families import MULTIMODAL
+from mage_jax.models.tensor_files import to_tensors
 from mage_jax.session.logger import describe_wording
-from mage_jax.session.opening import Session, open_session
+from mage_jax.session.session import Session, open_session
 from mage_jax.workdir import storage
 
 SHARD_BYTES = 5 * 10**9
@@ -110,9 +110,11 @@ def _write_adapter(folder: Path, session: Session, factors: Any, target: Path) -
         params = source.params(session.placement.learner.decoder, jnp.float32)
         _write_model(folder / _BASE, session, params)
         base, revision, multimodal = str(target / _BASE), None, False
-    adapter = peft_io.Adapter(factors, model.lora_rank, model.lora_alpha)
-    _write_tensors(folder / hub.ADAPTER_WEIGHTS, peft_io.to_tensors(adapter, multimodal))
-    _write_json(folder / hub.ADAPTER_CONFIG, peft_io.to_config(adapter, base, revision, multimodal))
+    adapter = adapters.Adapter(factors, model.lora_rank, model.lora_alpha)
+    _write_tensors(folder / hub.ADAPTER_WEIGHTS, adapters.to_tensors(adapter, multimodal))
+    _write_json(
+        folder / hub.ADAPTER_CONFIG, adapters.to_config(adapter, base, revision, multimodal)
+    )
 
 
 def _is_multimodal(files: hub.ModelFiles) -> bool:

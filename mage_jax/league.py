@@ -15,19 +15,20 @@ from rich.markup import escape
 from rich.table import Table
 
 from mage_jax.errors import UserError
-from mage_jax.evaluation.trials import make_trials
-from mage_jax.games import rewards
-from mage_jax.games.loading import load_opponent
+from mage_jax.games import episodes
 from mage_jax.games.protocol import View
+from mage_jax.games.registry import load_opponent
 from mage_jax.models.decoder import Variables
 from mage_jax.population.pool import fixed_part, parse_pool
-from mage_jax.population.ratings import rate
 from mage_jax.rollout.contestants import AGENT, MIRROR, Contestant, Endpoint, Script, Snapshot
 from mage_jax.rollout.prompts import encode_prompt
-from mage_jax.sampling.drawing import SamplingOptions
-from mage_jax.session.opening import Session, open_session
+from mage_jax.sampling.programs import SamplingOptions
+from mage_jax.scores.trials import make_trials
 from mage_jax.session.runner import RolloutRunner
+from mage_jax.session.session import Session, open_session
 from mage_jax.tokens.requests import Choice, Request
+
+_NORMAL_95 = 1.96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _cross_play(
     """
     settings, game = session.settings, session.game
     tasks = min(settings.eval.tasks, game.held_out_tasks or settings.eval.tasks)
-    zero_sum = rewards.structure(game) == "zero_sum"
+    zero_sum = episodes.structure(game) == "zero_sum"
     mirrored = zero_sum and game.seats == 2
     scores = np.zeros((tasks, len(members), len(members)))
     for (i, one), (j, other) in itertools.product(enumerate(members), repeat=2):
@@ -155,3 +156,18 @@ def _exploitability(
         return [[math.exp(next(responses).logprob) for _ in view.actions] for view in views]
 
     return game.exploitability(probabilities)
+
+
+def rate(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each member's rating, and the half-width of its 95% interval, which needs two tasks.
+
+    `scores[t, i, j]` is what i scored against j on task t, and the ratings are the row means. With
+    two seats and zero sum, they are the r with mean 0 that best fit r_i − r_j to those scores
+    (Massey's least squares). All pairs play the same tasks, so the interval comes from the spread
+    between tasks.
+    """
+    by_task = scores.mean(axis=2)
+    if len(scores) < 2:
+        return by_task.mean(axis=0), None
+    stderr = by_task.std(axis=0, ddof=1) / np.sqrt(len(scores))
+    return by_task.mean(axis=0), _NORMAL_95 * stderr

@@ -9,24 +9,23 @@ from typing import Protocol
 
 from ml_collections import ConfigDict
 
-from mage_jax import seeds
-from mage_jax.credit.redrawing import credit_with_redraws
+from mage_jax import seeds, tracking
+from mage_jax.credit import credit_with_redraws
 from mage_jax.devices import hosts
 from mage_jax.devices.startup import caching_programs
-from mage_jax.evaluation.results import Evaluation
-from mage_jax.learning.minibatches import make_examples, minibatches
-from mage_jax.learning.optimizers import rates_at
-from mage_jax.learning.packing import Example
+from mage_jax.evaluation import api_usage, score_agent
+from mage_jax.learning.batches import Example
+from mage_jax.learning.learner import make_examples, minibatches
+from mage_jax.learning.update import rates_at
 from mage_jax.models.decoder import Variables
 from mage_jax.population.matchmaking import training_matchups
 from mage_jax.population.pool import named_opponents
 from mage_jax.rollout.contestants import AGENT
 from mage_jax.rollout.records import Matchup, MetaEpisode
-from mage_jax.sampling.drawing import SamplingOptions
-from mage_jax.session.opening import open_session
+from mage_jax.sampling.programs import SamplingOptions
+from mage_jax.scores.results import Evaluation
 from mage_jax.session.run import TrainingRun, open_run
-from mage_jax.session.scoring import api_usage, score_agent
-from mage_jax.tracking import metrics
+from mage_jax.session.session import open_session
 
 _LOG = logging.getLogger(__name__)
 
@@ -79,7 +78,7 @@ class Step:
 
 def take_step(run: TrainingRun) -> Step:
     """Plays, learns and logs."""
-    settings, step, timed = run.session.settings, run.step + 1, metrics.Stopwatch()
+    settings, step, timed = run.session.settings, run.step + 1, tracking.Stopwatch()
     with timed("rollout"):
         run.take_snapshot()
         pool = run.population.fill(dict.fromkeys(named_opponents(settings, held_out=False), 1.0))
@@ -105,13 +104,13 @@ def take_step(run: TrainingRun) -> Step:
     run.step, run.population, run.head_start = step, population, head_start
     with timed("logging"), hosts.failing_together(Exception):
         run.check_lock()
-        row |= metrics.play_metrics(played, credits)
+        row |= tracking.play_metrics(played, credits)
         if settings.credit.redraws:  # Scores of the groups that were kept would be biased.
-            row |= metrics.score_metrics(first_draw) | {"redrawn_groups": redrawn}
-        row |= metrics.api_metrics(api_usage(run.runner))
-        row |= metrics.sampler_metrics(hosts.all_gather(usage))
+            row |= tracking.score_metrics(first_draw) | {"redrawn_groups": redrawn}
+        row |= tracking.api_metrics(api_usage(run.runner))
+        row |= tracking.sampler_metrics(hosts.all_gather(usage))
     row |= timed.read() | {"time/game_host": waited}
-    row |= metrics.speed_metrics(row, run.learner.spec)
+    row |= tracking.speed_metrics(row, run.learner.spec)
     with hosts.failing_together(Exception):
         run.logger.write_metrics(step, row)
     return Step(played, batches, row)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks import ablations
-from mage_jax.config.checking import freeze
+from mage_jax.config.validation import freeze
 from tests.commands import contents
 
 

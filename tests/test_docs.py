@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from docs import field_table
-from mage_jax.config.checking import fields
+from mage_jax.config.validation import fields
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

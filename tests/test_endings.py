@@ -9,10 +9,10 @@ import jax
 import psutil
 import pytest
 
+from mage_jax import tracking
 from mage_jax.learning import update
 from mage_jax.learning.learner import Learner
 from mage_jax.session.logger import RunLogger
-from mage_jax.tracking import display
 from tests.commands import (
     SMALL,
     assert_same_run,
@@ -63,7 +63,7 @@ def without_nohup():
     [
         pytest.param((Learner, "learn", 2, kill_the_game_worker), 1, id="the game dies"),
         pytest.param((RunLogger, "write_transcripts", 3, fail), 1, id="before the update"),
-        pytest.param((display, "_scores", 2, fail), 1, id="after the update"),
+        pytest.param((tracking, "_scores", 2, fail), 1, id="after the update"),
         pytest.param((Learner, "learn", 2, hang_up), 129, id="the terminal closes"),
     ],
 )

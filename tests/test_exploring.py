@@ -3,8 +3,8 @@ import dataclasses
 import numpy as np
 
 from benchmarks import exploring
-from mage_jax.config.checking import freeze
-from mage_jax.credit.advantages import assign_credit
+from mage_jax.config.validation import freeze
+from mage_jax.credit import assign_credit
 from tests.credit.turns import meta_episode, step
 
 NAMES = [f"{game}_{arm}" for game in exploring.GAMES for arm in exploring.ARMS]

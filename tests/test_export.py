@@ -10,10 +10,10 @@ import pytest
 from mage_jax import export
 from mage_jax.errors import UserError
 from mage_jax.models import attention, hub
-from mage_jax.rollout.probing import probe_game
 from mage_jax.rollout.prompts import encode_prompt
 from mage_jax.rollout.records import Recollection
-from mage_jax.session.opening import open_session
+from mage_jax.rollout.rehearsal import probe_game
+from mage_jax.session.session import open_session
 from mage_jax.tokens.chat import Codec
 from mage_jax.workdir.layout import Workdir
 from tests.commands import SMALL, call, contents, read_lines, train

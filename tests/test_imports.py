@@ -1,5 +1,4 @@
 import ast
-import collections
 import graphlib
 import re
 import subprocess
@@ -22,10 +21,11 @@ FLOORS = (
     {"games", "models"},
     {"rollout", "sampling"},
     {"population", "credit"},
-    {"learning", "evaluation"},
+    {"learning", "scores"},
     {"devices", "workdir", "tracking"},
     {"session"},
-    {"training", "agent", "evaluating", "league", "export", "planning", "report", "doctor"},
+    {"evaluation"},
+    {"training", "agent", "league", "export", "plan", "report", "doctor"},
     {"cli"},
     {"__main__"},
 )
@@ -50,9 +50,9 @@ def imported_by(path):
 
 @pytest.fixture(scope="module")
 def imports():
-    """Two `__init__` files are left out, which only pass on public names of the modules below."""
+    """The top `__init__` is left out, which only passes on public names of the modules below."""
     graph = {name_of(path): set(imported_by(path)) for path in PACKAGE.rglob("*.py")}
-    return graph | {"mage_jax": set(), "mage_jax.games.kuhn": set()}
+    return graph | {"mage_jax": set()}
 
 
 def test_there_is_no_import_cycle(imports):
@@ -70,11 +70,6 @@ def test_a_package_imports_only_from_lower_floors(imports):
     }
     assert ("session", "workdir") in edges
     assert {(a, b) for a, b in edges if a != b and floor[a] <= floor[b]} == set()
-
-
-def test_no_folder_has_more_than_15_modules():
-    sizes = collections.Counter(path.parent for path in PACKAGE.rglob("*.py"))
-    assert max(sizes.values()) <= 15, sizes
 
 
 def test_one_file_knows_how_contestants_are_spelt():

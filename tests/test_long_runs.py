@@ -3,7 +3,7 @@
 import pytest
 
 import mage_jax
-from mage_jax.session.opening import open_session
+from mage_jax.session.session import open_session
 from tests.commands import call, read_lines, train, untimed_metrics
 
 

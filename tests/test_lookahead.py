@@ -9,7 +9,7 @@ import pytest
 from benchmarks import lookahead as benchmark
 from mage_jax.rollout import lookahead
 from mage_jax.rollout.records import ChatResponse
-from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from tests import toy
 from tests.commands import assert_same_run, read_lines, train, untimed_metrics

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import mage_jax
-from mage_jax.config.sections.learning import CreditSettings
-from mage_jax.credit.redrawing import credit_with_redraws
+from mage_jax.config.settings import CreditSettings
+from mage_jax.credit import credit_with_redraws
 from tests import commands
 from tests.commands import assert_same_run, checkpoint_steps, read_lines, train, untimed_metrics
 from tests.rollout.scripts import JACK_KING, bettor, dice, matchup, play

@@ -12,10 +12,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mage_jax import UserError, default_config
-from mage_jax.config.checking import fields, freeze, to_config
-from mage_jax.config.overrides import override
+from mage_jax.config.inputs import override
+from mage_jax.config.validation import fields, freeze, to_config
 from mage_jax.games.sokoban.files import read_levels
-from mage_jax.games.sokoban.level import Level
+from mage_jax.games.sokoban.levels import Level
 from mage_jax.population.pool import parse_pool, with_absolute_paths
 
 

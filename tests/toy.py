@@ -9,17 +9,15 @@ import tokenizers
 
 from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import place
-from mage_jax.learning.packing import make_example
+from mage_jax.learning.batches import make_example
 from mage_jax.models import sharding, weights
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
 from mage_jax.rollout.records import Turn
-from mage_jax.sampling.backends import gpu
-from mage_jax.sampling.backends.choosing import choose_backend
-from mage_jax.sampling.drawing import SamplingOptions
-from mage_jax.sampling.programs import SamplerSpec
-from mage_jax.sampling.sampler import Sampler
-from mage_jax.sampling.shapes import SamplerShapes
+from mage_jax.sampling import gpu
+from mage_jax.sampling.cache import SamplerShapes
+from mage_jax.sampling.programs import SamplerSpec, SamplingOptions
+from mage_jax.sampling.sampler import Sampler, choose_backend
 from mage_jax.tokens.chat import ChatFormat, Codec
 from mage_jax.tokens.requests import Choice, Drawn, Free, Request, Response, allowed_tokens
 

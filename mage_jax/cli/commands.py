@@ -10,9 +10,8 @@ import rich
 from ml_collections import ConfigDict
 
 from mage_jax.config import mixture
-from mage_jax.config.checking import default_config, freeze, to_config
-from mage_jax.config.overrides import override
-from mage_jax.config.presets import get_config
+from mage_jax.config.inputs import get_config, override
+from mage_jax.config.validation import default_config, freeze, to_config
 from mage_jax.errors import RunError, UserError
 from mage_jax.user_code import printing_to_stderr
 
@@ -33,7 +32,7 @@ def run_train(flags: Namespace) -> None:
 
 def run_eval(flags: Namespace) -> None:
     config = _config(flags)
-    from mage_jax.evaluating import evaluate
+    from mage_jax.evaluation import evaluate
 
     options = {name: getattr(flags, name) for name in ("step", "policy", "transcripts")}
     with printing_to_stderr():
@@ -84,7 +83,7 @@ def run_export(flags: Namespace) -> None:
 
 def run_plan(flags: Namespace) -> None:
     config = _config(flags)
-    from mage_jax.planning import plan
+    from mage_jax.plan import plan
 
     with printing_to_stderr():
         planned = plan(config, flags.topology)
@@ -97,7 +96,7 @@ def run_doctor(flags: Namespace) -> None:
     import jax
 
     from mage_jax.devices import hosts
-    from mage_jax.doctor.examining import examine
+    from mage_jax.doctor.examination import examine
 
     _join_hosts(flags)
     if config is None:

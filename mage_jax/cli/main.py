@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from mage_jax.cli import arguments
-from mage_jax.devices.allocator import keep_freed_memory
+from mage_jax.devices.machine import keep_freed_memory
 from mage_jax.errors import RunError, Stopped, UserError
 
 _OUT_OF_MEMORY = (

@@ -16,11 +16,10 @@ from mage_jax.population.matchmaking import episode_starts
 from mage_jax.population.pool import draw_lineups, fixed_part, parse_pool
 from mage_jax.rollout.contestants import PERSON, SNAPSHOTS, Contestant, Lineup, parse_contestant
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
-from mage_jax.rollout.parsing import as_message, spell_as_listed
 from mage_jax.rollout.players import Player, Playing
 from mage_jax.rollout.records import Matchup, Memory, Turn
-from mage_jax.session.local_runner import LocalRunner
-from mage_jax.session.opening import Session, open_session
+from mage_jax.rollout.replies import as_message, spell_as_listed
+from mage_jax.session.session import LocalRunner, Session, open_session
 
 _QUIT = "quit"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -4,7 +4,7 @@ from ml_collections import ConfigDict
 
 from mage_jax.population.matchmaking import demonstration_matchups
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
-from mage_jax.session.opening import open_session
+from mage_jax.session.session import open_session
 from mage_jax.user_code import printing_to_stderr
 
 

@@ -4,8 +4,8 @@ import dataclasses
 import re
 from typing import Any
 
-from mage_jax.config.checking import MIXTURE, freeze
 from mage_jax.config.settings import Settings
+from mage_jax.config.validation import MIXTURE, freeze
 from mage_jax.errors import UserError, unknown
 
 # For each key of an entry in `game.mixture`, the section and field that it stands for.

@@ -9,15 +9,15 @@ import numpy as np
 
 from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import Placement
-from mage_jax.learning import packing, update
-from mage_jax.learning.batch import Batch, Targets
+from mage_jax.learning import batches, update
+from mage_jax.learning.batches import Batch, Targets
 from mage_jax.learning.gradient import Constants
-from mage_jax.learning.optimizers import rates_at
+from mage_jax.learning.update import rates_at
 from mage_jax.models import sharding, weights
 from mage_jax.models.decoder import Decoder, Variables
 from mage_jax.sampling import programs
 from mage_jax.sampling.cache import Queries
-from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling.programs import SamplingOptions
 
 _CHOICE_WIDTH = 16
 
@@ -55,7 +55,7 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
         settings.learner.minibatch_turns or rollout.groups * rollout.group_size * rollout.episodes
     )
     leading = (
-        packing.microbatch_bucket(
+        batches.microbatch_bucket(
             math.ceil((settings.learner.minibatch_rows or turns) / rows.rows)
         ),
         rows.rows,

@@ -1,6 +1,16 @@
-"""What this machine has, found out before JAX starts."""
+"""What is found out about this machine, and set on it, before JAX starts."""
 
+import ctypes
+import platform
 from pathlib import Path
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From malloc.h.
+# What gives any other process the same setting from its start.
+ENVIRONMENT = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "1000000000000",
+}
 
 
 def has_tpu() -> bool:
@@ -9,3 +19,18 @@ def has_tpu() -> bool:
 
 def has_gpu() -> bool:
     return Path("/dev/nvidiactl").exists()
+
+
+def keep_freed_memory() -> None:
+    """Has the C library keep freed memory, for programs that run on a CPU.
+
+    XLA allocates gigabytes of scratch space for each call. By default glibc takes them from the
+    kernel and gives them back every time, and those page faults are a sixth of an update. Call this
+    before any thread starts, and only in a process that is ours.
+    """
+    if platform.libc_ver()[0] != "glibc" or has_tpu() or has_gpu():
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_ARENA_MAX, 1)  # A thread's own arena cannot hold large blocks.
+    mallopt(_MMAP_MAX, 0)
+    mallopt(_TRIM_THRESHOLD, -1)

@@ -9,18 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from mage_jax.config.sections.devices import MeshSettings
-from mage_jax.config.settings import Settings
+from mage_jax.config.settings import MeshSettings, Settings
 from mage_jax.errors import UserError
+from mage_jax.learning.batches import RowShape
 from mage_jax.learning.gradient import LearnerSpec
-from mage_jax.learning.objectives import load_objective
-from mage_jax.learning.packing import RowShape
+from mage_jax.learning.loss import load_objective
 from mage_jax.models import attention, sharding, weights
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
-from mage_jax.sampling.backends.choosing import choose_backend
+from mage_jax.sampling.cache import choose_shapes, is_slow
 from mage_jax.sampling.programs import SamplerSpec
-from mage_jax.sampling.shapes import choose_shapes, is_slow
+from mage_jax.sampling.sampler import choose_backend
 from mage_jax.tokens.requests import Tokens
 
 # Of a device's memory, for a whole copy of the weights. The rest is for the cache and the learner.

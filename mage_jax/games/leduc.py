@@ -6,7 +6,7 @@ import random
 import pyspiel
 
 from mage_jax.errors import UserError, unknown
-from mage_jax.games.openspiel import solvers
+from mage_jax.games.openspiel import opponents
 from mage_jax.games.openspiel.base import SpielGame
 from mage_jax.games.openspiel.opponents import SpielOpponent
 from mage_jax.games.protocol import Opponent, View
@@ -60,8 +60,8 @@ class Leduc(SpielGame):
         known = [*_SCRIPTS, "equilibrium", "random", "thresholds:3/2/4/3/0.1"]
         raise unknown("Leduc poker opponent", name, known)
 
-    def exploitability(self, policy: solvers.Policy) -> float | None:
-        return solvers.exploitability(self, policy)
+    def exploitability(self, policy: opponents.Policy) -> float | None:
+        return opponents.exploitability(self, policy)
 
 
 def _events(state: pyspiel.State, seat: int) -> tuple[str, ...]:
@@ -145,4 +145,4 @@ class Equilibrium(SpielOpponent):
 def equilibrium_policy() -> dict[str, dict[int, float]]:
     """Takes about a second, and can be exploited for under 0.003 chips."""
     solver = pyspiel.CFRPlusSolver(pyspiel.load_game(_SPIEL))
-    return solvers.average_policy(solver, iterations=300)
+    return opponents.average_policy(solver, iterations=300)

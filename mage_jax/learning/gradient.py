@@ -12,11 +12,11 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from mage_jax.config.sections.learning import LossSettings
+from mage_jax.config.settings import LossSettings
 from mage_jax.learning import loss
-from mage_jax.learning.batch import Batch, Targets
+from mage_jax.learning.batches import Batch, Targets
 from mage_jax.learning.loss import Objective, ppo
-from mage_jax.models import attention, logits, sharding, weights
+from mage_jax.models import attention, products, sharding, weights
 from mage_jax.models.decoder import Decoder, Variables
 
 Sums = dict[str, jax.Array]
@@ -255,9 +255,9 @@ def _score(
     """Each target's log-probability and entropy, at the sampler's restriction and temperature."""
     hidden = sharding.by_rows(output.hidden, spec.decoder.mesh)
     if chunk.allowed is None:
-        scores = logits.open_logits(hidden, output.head, writable)
+        scores = products.open_logits(hidden, output.head, writable)
     else:
-        scores = logits.choice_logits(hidden, output.head, chunk.allowed)
+        scores = products.choice_logits(hidden, output.head, chunk.allowed)
     logprob, entropy = loss.logprob_and_entropy(scores / spec.temperature, chunk.token)
     return chunk.for_targets(logprob), chunk.for_targets(entropy)
 

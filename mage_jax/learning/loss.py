@@ -1,13 +1,17 @@
-"""The loss of each sampled token. Whoever calls these takes the mean."""
+"""The loss of each sampled token, ours or the user's own. Whoever calls one takes the mean."""
 
+import dataclasses
 from collections.abc import Callable
+from typing import Protocol
 
 import chex
 import flax.struct
 import jax
 import jax.numpy as jnp
 
-from mage_jax.config.sections.learning import LossSettings
+from mage_jax.config.settings import LossSettings
+from mage_jax.errors import UserError, origin, unknown
+from mage_jax.user_code import import_function
 
 _LARGEST_LOG_RATIO = 20.0  # exp overflows at 88, and a masked infinity still gives a NaN gradient.
 
@@ -127,3 +131,43 @@ def logprob_and_entropy(logits: jax.Array, token: jax.Array) -> tuple[jax.Array,
     # A comparison rather than a gather, which would have to cross a sharded vocabulary.
     chosen = jnp.where(token[..., None] == jnp.arange(logits.shape[-1]), logprobs, 0).sum(axis=-1)
     return chosen, -(jnp.exp(logprobs) * logprobs).sum(axis=-1)
+
+
+BUILT_IN: dict[str, Objective] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
+
+
+class TokenLoss(Protocol):
+    """A loss of your own, which `loss.name` names by its import path."""
+
+    def __call__(self, tokens: SampledTokens, /) -> jax.Array:
+        """Each token's loss, from that token's values alone. It is traced by JAX."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _UsersObjective:
+    function: TokenLoss
+
+    def __call__(
+        self, tokens: SampledTokens, settings: LossSettings
+    ) -> tuple[jax.Array, jax.Array]:
+        name, shape = f"loss.name '{settings.name}'", tokens.logprob.shape
+        try:
+            losses = self.function(tokens)
+        except Exception as error:
+            raise UserError(f"{name} failed. {origin(error)}") from error
+        if getattr(losses, "shape", None) != shape:
+            found = getattr(losses, "shape", type(losses).__name__)
+            raise UserError(f"{name} must return one loss for each token, {shape}, not {found}.")
+        return losses, jnp.zeros(shape, bool)
+
+
+def load_objective(settings: LossSettings) -> Objective:
+    """The objective that `settings` name. A user's is traced once, so that a fault shows now."""
+    if settings.name in BUILT_IN:
+        return BUILT_IN[settings.name]
+    if ":" not in settings.name:
+        raise unknown("loss", settings.name, BUILT_IN)
+    objective = _UsersObjective(import_function(settings.name, "loss.name"))
+    values = jax.ShapeDtypeStruct((2, 3), jnp.float32)
+    jax.eval_shape(lambda x: objective(SampledTokens(x, x, x, x), settings), values)
+    return objective

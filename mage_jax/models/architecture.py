@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from mage_jax.errors import UserError
-from mage_jax.models.families.records import FAMILIES, Family, check_supported
-from mage_jax.models.families.rope import (
+from mage_jax.models.families import (
+    FAMILIES,
+    Family,
     Rope,
     Scaling,
     YarnScaling,
+    check_supported,
     read_rope,
     write_rope,
     write_scaling,

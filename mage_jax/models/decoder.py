@@ -13,8 +13,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from mage_jax.models import rotary, sharding
+from mage_jax.models import sharding
 from mage_jax.models.architecture import Architecture
+from mage_jax.models.families import Rope
 from mage_jax.models.products import KEEP_COSTLY, costly, matmul, weight_first
 
 Variables = dict[str, Any]
@@ -25,6 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
 }
+Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, [B, T, 1, E / 2].
 
 
 def _declare(module: nn.Module, name: str, init: Callable, **axes: int) -> Any:
@@ -98,7 +100,7 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, carry: _Carry, index: jax.Array, rotations: list[rotary.Rotation]
+        self, carry: _Carry, index: jax.Array, rotations: list[Rotation]
     ) -> tuple[_Carry, None]:
         x, cache = carry
         norms = self.architecture.traits.attention_norms
@@ -112,7 +114,7 @@ class Layer(nn.Module):
 
     @nn.nowrap
     def _attention(
-        self, x: jax.Array, cache: Any, index: jax.Array, rotations: list[rotary.Rotation]
+        self, x: jax.Array, cache: Any, index: jax.Array, rotations: list[Rotation]
     ) -> tuple[jax.Array, Any]:
         shape = self.architecture
         queries = self._heads("q_proj", x, shape.heads, norm="q_norm")
@@ -120,8 +122,8 @@ class Layer(nn.Module):
         values = self._heads("v_proj", x, shape.kv_heads)
         if shape.score_divisor:  # Every back end divides by the root of the head size.
             queries *= (shape.head_size / shape.score_divisor) ** 0.5
-        rotation = rotary.of_layer(shape, rotations, index)
-        queries, keys = rotary.rotate(queries, rotation), rotary.rotate(keys, rotation)
+        rotation = of_layer(shape, rotations, index)
+        queries, keys = rotate(queries, rotation), rotate(keys, rotation)
         mixed, cache = self.attend(queries, keys, values, cache, index)
         flat = mixed.reshape(*x.shape[:-1], -1)
         return self._linear("o_proj", shape.width, ("heads", "width"))(flat), cache
@@ -179,11 +181,11 @@ class Decoder(nn.Module):
         if shape.traits.scaled_embeddings:
             x *= jnp.asarray(shape.width**0.5, self.dtype)
 
-        x, cache = self._layers((x, cache), rotary.rotations(shape, positions), attend)
+        x, cache = self._layers((x, cache), rotations(shape, positions), attend)
         return Norm(shape.norm_epsilon, shape.traits.centred_norms, name="norm")(x), cache
 
     @nn.nowrap
-    def _layers(self, carry: _Carry, rotations: list[rotary.Rotation], attend: Attend) -> _Carry:
+    def _layers(self, carry: _Carry, rotations: list[Rotation], attend: Attend) -> _Carry:
         fields = (self.architecture, self.mesh, self.lora_rank, self.lora_alpha, attend)
         if self.has_variable("params", "layers_0"):  # See `weights.split_layers` and `unstack`.
             for index in range(self.architecture.layers):
@@ -216,3 +218,33 @@ class Decoder(nn.Module):
         """The output matrix [V, D]."""
         name = "embed_tokens" if self.architecture.tied_embeddings else "lm_head"
         return variables["params"][name].astype(self.dtype)
+
+
+def rotations(architecture: Architecture, positions: jax.Array) -> list[Rotation]:
+    """The angles of `positions` [B, T], computed once for all layers that share them."""
+    ropes = dict.fromkeys(kind.rope for kind in architecture.kinds)
+    return [_rotation(rope, architecture.head_size, positions) for rope in ropes]
+
+
+def of_layer(architecture: Architecture, choices: list[Rotation], layer: jax.Array) -> Rotation:
+    """The one of `choices`, as `rotations` gives them, that `layer` uses."""
+    ropes = [kind.rope for kind in architecture.kinds]
+    distinct = list(dict.fromkeys(ropes))
+    which = jnp.array([distinct.index(rope) for rope in ropes])[layer]
+    return jax.tree.map(lambda *cases: jax.lax.select_n(which, *cases), *choices)
+
+
+def rotate(heads: jax.Array, by: Rotation) -> jax.Array:
+    """Turns each pair (i, i + E / 2) of `heads` [B, T, H, E]."""
+    cos, sin = by
+    first, second = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
+    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return turned.astype(heads.dtype)
+
+
+def _rotation(rope: Rope | None, head_size: int, positions: jax.Array) -> Rotation:
+    if rope is None:
+        shape = (*positions.shape, 1, head_size // 2)
+        return jnp.ones(shape), jnp.zeros(shape)
+    angles = positions[..., None, None].astype(jnp.float32) * rope.frequencies(head_size)
+    return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)

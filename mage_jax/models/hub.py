@@ -17,7 +17,7 @@ from etils import epath
 from mage_jax import paths
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import Architecture, from_config
-from mage_jax.models.families.records import check_supported
+from mage_jax.models.families import check_supported
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MODEL_CONFIGS = ("config.json", "generation_config.json")

@@ -1,4 +1,4 @@
-"""Matrix products arranged to suit XLA's CPU back end.
+"""The decoder's matrix products and its logits, arranged to suit XLA's CPU back end.
 
 The gradient of a product's right factor sums over rows, and a CPU's fast kernels need one factor
 transposed for that. JAX always picks the incoming gradient. These pick the smaller one, which for
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 _Pair = tuple[jax.Array, jax.Array]
+FORBIDDEN = -1e30  # Finite, so that 0 · log 0 is 0 and no gradient is NaN.
 
 
 def costly(x: jax.Array) -> jax.Array:
@@ -86,3 +87,21 @@ def _softmax_backward(saved: tuple[jax.Array, ...], pull: jax.Array) -> tuple:
 
 
 softmax_product.defvjp(_softmax_forward, _softmax_backward)
+
+
+def open_logits(
+    hidden: jax.Array, head: jax.Array, writable: jax.Array, head_first: bool = False
+) -> jax.Array:
+    """Logits [..., V] of the `writable` [V] tokens. `head_first` suits a few rows on a CPU."""
+    if head_first:
+        logits = weight_first(hidden, head)
+    else:
+        logits = jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=jnp.float32)
+    return jnp.where(writable, logits, FORBIDDEN)
+
+
+def choice_logits(hidden: jax.Array, head: jax.Array, allowed: jax.Array) -> jax.Array:
+    """Logits [..., C] of the `allowed` [..., C] tokens alone, where −1 is padding."""
+    rows = head[jnp.maximum(allowed, 0)]
+    logits = jnp.einsum("...d,...cd->...c", hidden, rows, preferred_element_type=jnp.float32)
+    return jnp.where(allowed >= 0, logits, FORBIDDEN)

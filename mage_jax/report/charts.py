@@ -8,9 +8,9 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mage_jax.evaluation.results import WHOLE_POOL
 from mage_jax.report.runs import Estimate, JsonObject, RecordedRun, Variant, by_episode, estimate
 from mage_jax.rollout.records import MOST_EPISODES_SHOWN, reported_episodes
+from mage_jax.scores.results import WHOLE_POOL
 
 Trace = dict[str, Any]
 Series = Mapping[int, JsonObject]  # Named values by step.

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from mage_jax.config import checking
+from mage_jax.config import validation
 from mage_jax.workdir import logs, storage
 from mage_jax.workdir.layout import Workdir
 
@@ -90,7 +90,7 @@ def read_runs(locations: Sequence[str | os.PathLike]) -> list[RecordedRun]:
         RecordedRun(
             "/".join(path[-depth:]),
             workdir,
-            checking.flatten(dataclasses.asdict(workdir.read_settings())),
+            validation.flatten(dataclasses.asdict(workdir.read_settings())),
             {row["step"]: row for row in logs.read_rows(workdir.metrics)},
             {row["step"]: row for row in logs.read_rows(workdir.evaluations)},
             _read_league(workdir),

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import Any
 
-from mage_jax.config.sections.games import ApiSettings
+from mage_jax.config.settings import ApiSettings
 from mage_jax.errors import RunError, UserError
 from mage_jax.rollout.records import ChatRequest, ChatResponse
 from mage_jax.tokens.requests import Request

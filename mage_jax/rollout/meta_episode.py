@@ -6,12 +6,11 @@ import functools
 import math
 
 from mage_jax import seeds
-from mage_jax.config.sections.prompts import PromptSettings
-from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.config.settings import PromptSettings, RolloutSettings
 from mage_jax.errors import UserError
-from mage_jax.games import rewards
-from mage_jax.games.loading import load_opponent
+from mage_jax.games import episodes
 from mage_jax.games.protocol import Episode, Game, Outcome, RewardStructure, View
+from mage_jax.games.registry import load_opponent
 from mage_jax.rollout.contestants import Contestant, Demonstrator, Endpoint, LanguageModel, Script
 from mage_jax.rollout.players import (
     DemonstratingPlayer,
@@ -115,7 +114,7 @@ class MetaEpisodeRunner:
 
         outcome = episode.outcome(seat)
         if mover is not None and self._game.seats > 1:
-            outcome = rewards.after_forfeit(self._game, self._structure, outcome, mover == seat)
+            outcome = episodes.after_forfeit(self._game, self._structure, outcome, mover == seat)
             players[seat].pay(self._reward_scale * outcome.reward)
         if not math.isfinite(outcome.reward + outcome.score):
             raise UserError(f"{type(self._game).__name__} ended an episode with {outcome}.")
@@ -123,7 +122,7 @@ class MetaEpisodeRunner:
 
     @functools.cached_property
     def _structure(self) -> RewardStructure:
-        return rewards.structure(self._game)
+        return episodes.structure(self._game)
 
     def _seat_opponents(self, matchup: Matchup) -> dict[int, Player]:
         """A script draws alike for all members of a group, and a language model does not."""

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from mage_jax import seeds
 from mage_jax.errors import unknown
-from mage_jax.games.loading import RandomOpponent
 from mage_jax.games.protocol import (
     AdaptiveOpponent,
     Episode,
@@ -19,9 +18,9 @@ from mage_jax.games.protocol import (
     View,
     ready,
 )
-from mage_jax.rollout import parsing
+from mage_jax.games.registry import RandomOpponent
+from mage_jax.rollout.memory import Recall
 from mage_jax.rollout.prompts import Asking, Prompter
-from mage_jax.rollout.recall import Recall
 from mage_jax.rollout.records import (
     ChatRequest,
     ChatResponse,
@@ -30,7 +29,14 @@ from mage_jax.rollout.records import (
     Turn,
     TurnKind,
 )
-from mage_jax.rollout.replies import ReplyFormat, Segments
+from mage_jax.rollout.replies import (
+    ReplyFormat,
+    Segments,
+    as_message,
+    read_tag,
+    spell_as_listed,
+    without_turn_marks,
+)
 from mage_jax.tokens.chat import END_THINKING
 from mage_jax.tokens.requests import Request, Response, given_response
 
@@ -150,8 +156,8 @@ class ModelPlayer(Player):
         turn = yield from self._ask(asking, view, self.replies.ask_action(view.actions))
         action = self._read_action(turn, view.actions)
         if action is not None:
-            action = parsing.spell_as_listed(action, view.actions)
-            action = action if action in view.actions else parsing.as_message(action)
+            action = spell_as_listed(action, view.actions)
+            action = action if action in view.actions else as_message(action)
         self._failed = not self._try(episode, action, view)
         self.turns.append(self._judge(turn, self._failed, action))
 
@@ -240,7 +246,7 @@ class EndpointPlayer(ModelPlayer):
     def _ask(self, asking: Asking, view: View, segments: Segments) -> Playing[Turn]:
         number, kind, anchor, seed = self._next_turn(asking, view)
         prompt, _, dropped = self._recall.prompt(asking, view)
-        message = parsing.without_turn_marks("".join(block + "\n" for block in prompt.blocks()))
+        message = without_turn_marks("".join(block + "\n" for block in prompt.blocks()))
         reply: ChatResponse = yield ChatRequest(self.policy, prompt.system, message, seed)
         request, response = Request((), self.policy, seed, ()), Response(cut_off=reply.cut_off)
         chat = (message, reply.text)
@@ -248,7 +254,7 @@ class EndpointPlayer(ModelPlayer):
 
     def _read_action(self, turn: Turn, actions: Sequence[str]) -> str | None:
         text = self._read(turn, "action")
-        bare = parsing.spell_as_listed((text or "").strip(".*`'\""), actions)
+        bare = spell_as_listed((text or "").strip(".*`'\""), actions)
         return bare if bare in actions and text not in actions else text
 
     def _read_note(self, turn: Turn) -> str | None:
@@ -256,7 +262,7 @@ class EndpointPlayer(ModelPlayer):
 
     def _read(self, turn: Turn, tag: str) -> str | None:
         _, text = turn.texts(self.replies.codec)
-        tagged = parsing.read_tag(text, tag)
+        tagged = read_tag(text, tag)
         if tagged is None and self.replies.rollout.constrained:
             return text.rpartition(END_THINKING)[2].strip()
         return tagged

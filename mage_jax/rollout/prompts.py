@@ -7,21 +7,31 @@ import bisect
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Literal
 
-from mage_jax.config.sections.prompts import PromptSettings
-from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.config.settings import DEFAULT, PromptSettings, RolloutSettings
 from mage_jax.errors import UserError, origin
 from mage_jax.games.protocol import Game, View
 from mage_jax.rollout.records import Memory, Recollection
-from mage_jax.rollout.wording import spelt_out
 from mage_jax.tokens.chat import Codec
 from mage_jax.tokens.requests import Tokens
 from mage_jax.user_code import import_function
 
 Asking = Literal["play", "retry", "reflect"]
 Entry = tuple[str, ...]  # The blocks of one earlier episode.
+_SAME_OPPONENT = "Your opponent stays the same in every episode."
+_SAME_PLAYERS = "The other players stay the same in every episode."
+_SAME_START = "Every episode has the same start."
+_BARE_ACTION = "Reply with your action alone."
+_TAGGED_ACTION = "Think if you need to, then give your action between <action> and </action>."
+_LAST_WAS_INVALID = "Your last reply held no legal action, and used up a turn."
+_BARE_NOTE = "Write a short note for your next episode."
+_TAGGED_NOTE = (
+    "That episode is over. Work out what it taught you and what to do differently, then write a"
+    " note for your next episode between <remark> and </remark>."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,3 +167,31 @@ def encode_prompt(prompt: Prompt, codec: Codec, limit: int) -> tuple[Tokens, int
         f"The rules and one observation take {len(tokens)} tokens, but rollout.prompt_tokens is"
         f" {limit}. Raise it."
     )
+
+
+def spelt_out(prompts: PromptSettings, rollout: RolloutSettings, seats: int) -> PromptSettings:
+    """`prompts` with each `{default}` replaced by the wording for this protocol."""
+    rules = ["{rules}"]
+    if rollout.memory != "none" and seats > 1:
+        rules.append(_SAME_OPPONENT if seats == 2 else _SAME_PLAYERS)
+    if rollout.memory != "none" and not rollout.redeal:
+        rules.append(_SAME_START)
+    if rollout.constrained:
+        rules.append(_BARE_ACTION)
+    defaults = {
+        "system": "",
+        "rules": "\n".join(rules),
+        "heading": "Episode {episode}:",
+        "memory": "Your note: {note}",
+        "action": "" if rollout.constrained else _TAGGED_ACTION,
+        "reflection": _BARE_NOTE if rollout.constrained else _TAGGED_NOTE,
+        "retry": _LAST_WAS_INVALID,
+    }
+    wording = {name: _fill(getattr(prompts, name), text) for name, text in defaults.items()}
+    return dataclasses.replace(prompts, **wording)
+
+
+def _fill(template: str, default: str) -> str:
+    """Doubled braces are text, and are passed over."""
+    marks = re.compile(r"\{\{|\}\}|" + re.escape(DEFAULT))
+    return marks.sub(lambda mark: default if mark[0] == DEFAULT else mark[0], template)

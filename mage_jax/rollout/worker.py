@@ -15,11 +15,9 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.connection import Connection
 
-from mage_jax.config.sections.games import GameSettings
-from mage_jax.config.sections.prompts import PromptSettings
-from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.config.settings import GameSettings, PromptSettings, RolloutSettings
 from mage_jax.errors import RunError, UserError
-from mage_jax.games.loading import load_game
+from mage_jax.games.registry import load_game
 from mage_jax.rollout.lookahead import Answers, replaying
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
 from mage_jax.rollout.players import Playing

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Protocol
 
-from mage_jax.config.sections.games import ApiSettings
+from mage_jax.config.settings import ApiSettings
 from mage_jax.errors import RunError
 from mage_jax.rollout.endpoints import Endpoints
 from mage_jax.rollout.lookahead import Answer, HeadStart, Lookahead

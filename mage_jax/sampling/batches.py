@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from mage_jax.forest import Forest, bucket, common_length
-from mage_jax.sampling.cache import CacheBackend, Queries
-from mage_jax.sampling.shapes import SamplerShapes
+from mage_jax.sampling.cache import CacheBackend, Queries, SamplerShapes
 from mage_jax.tokens.requests import Tokens
 
 _SHARING_ROWS = 8  # How many responses with a common prompt decode over one copy of it.

@@ -1,6 +1,8 @@
-"""A host's sampler: its KV caches, which are allocated once and lent to one scheduler at a time."""
+"""A host's sampler: a KV cache for each replica of the model, lent to one scheduler at a time."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -9,12 +11,64 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mage_jax.models import sharding
-from mage_jax.models.decoder import Variables
-from mage_jax.sampling.drawing import SamplingOptions
-from mage_jax.sampling.programs import SamplerSpec
-from mage_jax.sampling.replicas import Replicas
-from mage_jax.sampling.scheduler import Device, Scheduler
+from mage_jax.models.decoder import Decoder, Variables
+from mage_jax.sampling import cpu, gpu, tpu
+from mage_jax.sampling.cache import CacheBackend, Gathered, is_slow
+from mage_jax.sampling.programs import SamplerSpec, SamplingOptions
+from mage_jax.sampling.scheduler import Device, Scheduler, Usage
 from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.requests import Request, Response
+
+_TRITON_HEAD_SIZES = (16, 32, 64, 128, 256)
+
+
+class Replicas:
+    """A `Scheduler`'s interface over one for each replica. They take each round side by side."""
+
+    def __init__(self, schedulers: Sequence[Scheduler]) -> None:
+        self.schedulers = schedulers
+        self._loads = [0] * len(schedulers)  # The requests that each has yet to answer.
+
+    @property
+    def usage(self) -> Usage:
+        counts = (dataclasses.astuple(each.usage) for each in self.schedulers)
+        return Usage(*map(sum, zip(*counts, strict=True)))
+
+    def round(self, requests: Mapping[int, Request]) -> dict[int, Response]:
+        """Deals out `requests`, and returns the responses that have ended on any replica."""
+        with ThreadPoolExecutor(len(self.schedulers)) as threads:
+            answers = list(threads.map(Scheduler.round, self.schedulers, self._deal(requests)))
+        self._loads = [load - len(each) for load, each in zip(self._loads, answers, strict=True)]
+        return {key: response for each in answers for key, response in each.items()}
+
+    def complete(self, requests: Sequence[Request]) -> list[Response]:
+        """Runs rounds until all of `requests` have their responses."""
+        responses = self.round(dict(enumerate(requests)))
+        while len(responses) < len(requests):
+            responses |= self.round({})
+        return [responses[key] for key in range(len(requests))]
+
+    def begun(self) -> dict[int, Response]:
+        """What has been drawn so far for each request that has no response yet."""
+        return {key: begun for each in self.schedulers for key, begun in each.begun().items()}
+
+    def _deal(self, requests: Mapping[int, Request]) -> list[dict[int, Request]]:
+        """Gives no replica more than an even share.
+
+        Within that, a request goes where most of its prompt is cached, or else with the request
+        whose prompt sorts just before its own.
+        """
+        shares: list[dict[int, Request]] = [{} for _ in self.schedulers]
+        most, last = -(-(sum(self._loads) + len(requests)) // len(shares)), -1
+        for key in sorted(requests, key=lambda key: (requests[key].policy, requests[key].prompt)):
+            *_, last = max(
+                (self.schedulers[index].cached(requests[key]), index == last, -load, index)
+                for index, load in enumerate(self._loads)
+                if load < most
+            )
+            shares[last][key] = requests[key]
+            self._loads[last] += 1
+        return shares
 
 
 class Sampler:
@@ -59,3 +113,17 @@ def _views(policies: Mapping[str, Variables], mesh: Mesh) -> dict[str, Variables
         name: {collection: views[id(tree)] for collection, tree in variables.items()}
         for name, variables in policies.items()
     }
+
+
+def choose_backend(decoder: Decoder, attention: str) -> CacheBackend:
+    """`attention` is the config field `model.attention`."""
+    platform = sharding.platform(decoder.mesh)
+    if platform == "cpu" and decoder.mesh.size == 1:
+        # Unstacking adds any adapter in, which bfloat16 would round away.
+        return cpu.Piecewise(unstacked=is_slow(decoder) and decoder.dtype == jnp.float32)
+    if platform == "gpu" and attention == "auto":
+        takes = decoder.architecture.head_size in _TRITON_HEAD_SIZES
+        return gpu.Triton() if takes and gpu.has_triton() else gpu.InPlace()
+    if platform == "tpu" and attention == "auto" and tpu.tiles(decoder):
+        return tpu.Paged()
+    return Gathered()

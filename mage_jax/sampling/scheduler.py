@@ -14,9 +14,9 @@ from mage_jax.models import sharding
 from mage_jax.models.decoder import Variables
 from mage_jax.sampling import programs
 from mage_jax.sampling.batches import Span, decode_batch, padded, prefill_batches
-from mage_jax.sampling.drawing import SamplingOptions
 from mage_jax.sampling.jobs import Job, make_jobs
 from mage_jax.sampling.pages import PageTable
+from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.tokens.chat import Codec
 from mage_jax.tokens.requests import Choice, Request, Response
 

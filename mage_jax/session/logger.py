@@ -10,16 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 
-from mage_jax.config.prompt_file import TEMPLATES
+from mage_jax import tracking
+from mage_jax.config.inputs import TEMPLATES
 from mage_jax.config.settings import Settings
-from mage_jax.credit.advantages import Credit
+from mage_jax.credit import Credit
 from mage_jax.devices import hosts
 from mage_jax.errors import UserError
-from mage_jax.evaluation.results import Evaluation
+from mage_jax.rollout.prompts import spelt_out
 from mage_jax.rollout.records import MetaEpisode
-from mage_jax.rollout.wording import spelt_out
-from mage_jax.session.opening import Session
-from mage_jax.tracking import display, trackers
+from mage_jax.scores.results import Evaluation
+from mage_jax.session.session import Session
 from mage_jax.user_code import import_object
 from mage_jax.workdir import logs, storage
 from mage_jax.workdir.layout import Workdir
@@ -34,8 +34,8 @@ class RunLogger:
     workdir: Workdir
     session: Session
     evaluated_steps: set[int]
-    mirrors: Sequence[trackers.Tracker] = ()
-    show: trackers.Tracker | None = None
+    mirrors: Sequence[tracking.Tracker] = ()
+    show: tracking.Tracker | None = None
     _steps_without_signal: int = 0
     _settings_stored: bool = False
 
@@ -141,22 +141,22 @@ def open_logger(workdir: Workdir, session: Session, step: int) -> Iterator[RunLo
             evaluations = logs.rewind(workdir.evaluations, step or -1)
             logger.evaluated_steps = {row["step"] for row in evaluations}
             folder, publish = stack.enter_context(storage.on_disk(workdir.tensorboard))
-            board = trackers.tensorboard(folder, step + 1, publish)
+            board = tracking.tensorboard(folder, step + 1, publish)
             logger.mirrors = [*logger.mirrors, stack.enter_context(board)]
-            logger.show = stack.enter_context(display.progress(session.settings.steps))
+            logger.show = stack.enter_context(tracking.progress(session.settings.steps))
         logger.evaluated_steps = hosts.all_gather(logger.evaluated_steps)[0]
         yield logger
 
 
 @contextlib.contextmanager
-def _wandb(workdir: Workdir, settings: Settings) -> Iterator[trackers.Tracker]:
+def _wandb(workdir: Workdir, settings: Settings) -> Iterator[tracking.Tracker]:
     """A tracker for the one W&B run of `workdir`, whose id is kept there for every attempt."""
-    trackers.require_wandb()
+    tracking.require_wandb()
     identity = storage.read(workdir.wandb_id).strip() or uuid.uuid4().hex
     storage.write(workdir.wandb_id, identity + "\n")
     project, name, config = settings.wandb.project, workdir.root.name, dataclasses.asdict(settings)
     with (
         storage.on_disk(workdir.root) as (folder, _),
-        trackers.weights_and_biases(folder, project, name, identity, config) as track,
+        tracking.weights_and_biases(folder, project, name, identity, config) as track,
     ):
         yield track

@@ -7,23 +7,27 @@ import logging
 import uuid
 from collections.abc import Callable, Iterator
 
+from mage_jax import tracking
 from mage_jax.devices import hosts
 from mage_jax.devices.memory import check_fit
 from mage_jax.errors import UserError
 from mage_jax.learning import update
 from mage_jax.learning.learner import Learner
-from mage_jax.population.membership import Population
+from mage_jax.population.pool import Population
 from mage_jax.rollout import lookahead
-from mage_jax.session import resuming
+from mage_jax.session import recovery
 from mage_jax.session.logger import RunLogger, open_logger, store_settings
-from mage_jax.session.opening import Session
+from mage_jax.session.recovery import saving_if_cut_short
 from mage_jax.session.runner import RolloutRunner
-from mage_jax.session.saving import saving_if_cut_short
-from mage_jax.session.warm_start.phase import warm_start
-from mage_jax.session.warm_start.sources import open_source
-from mage_jax.tracking import trackers
-from mage_jax.workdir import lock, reading
-from mage_jax.workdir.checkpoints import CheckpointStore, DamagedCheckpoint
+from mage_jax.session.session import Session
+from mage_jax.session.warm_start import open_source, warm_start
+from mage_jax.workdir import storage
+from mage_jax.workdir.checkpoints import (
+    CheckpointStore,
+    DamagedCheckpoint,
+    read_warm_start,
+    saved_steps,
+)
 from mage_jax.workdir.layout import Workdir
 
 _LOG = logging.getLogger(__name__)
@@ -67,7 +71,7 @@ class TrainingRun:
         for step in sorted(unused):
             self.snapshots.delete(step)
         notes = self.population.to_json() | {"head_start": lookahead.to_json(self.head_start)}
-        self.checkpoints.save(self.step, resuming.stored_arrays(self.learner.state), notes)
+        self.checkpoints.save(self.step, recovery.stored_arrays(self.learner.state), notes)
 
 
 @contextlib.contextmanager
@@ -82,7 +86,7 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
         stack.enter_context(stop.listening())
         with hosts.failing_together(UserError):
             if settings.wandb.project:
-                trackers.require_wandb()
+                tracking.require_wandb()
             weights, placement = session.weights, session.placement
             source = open_source(session) if _owes_warm_start(session) else None
             check_fit(settings, placement)
@@ -94,21 +98,21 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
         session.policies.check()
 
         token = stack.enter_context(_claim(workdir, session))
-        check_lock = functools.partial(lock.check_held, workdir.root, token)
+        check_lock = functools.partial(storage.check_held, workdir.root, token)
         if source:
             warm_start(session, runner, source, check_lock)
         checkpoints = CheckpointStore(workdir.checkpoints, settings.checkpoint.keep)
         stack.callback(checkpoints.close)
         layout = update.state_layout(placement.learner, settings.optimizer)
-        step, state, notes = resuming.restore_newest(checkpoints, layout)
+        step, state, notes = recovery.restore_newest(checkpoints, layout)
         population = Population.from_json(notes) if notes else Population()
         if not step:
-            resuming.check_restart(workdir)
+            recovery.check_restart(workdir)
         elif step >= settings.steps:
             _LOG.info("No step is left to train, so the stored config stays as it is.")
         snapshots = CheckpointStore(workdir.population)
         stack.callback(snapshots.close)
-        resuming.rewind_snapshots(snapshots, population, step)
+        recovery.rewind_snapshots(snapshots, population, step)
         learner = _make_learner(session, state)
         del state  # The first update donates it.
         run = TrainingRun(
@@ -130,7 +134,7 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
 def _owes_warm_start(session: Session) -> bool:
     steps, workdir = session.settings.warm_start.steps, session.workdir
     assert workdir
-    return bool(steps) and steps not in reading.saved_steps(workdir.warm_start)
+    return bool(steps) and steps not in saved_steps(workdir.warm_start)
 
 
 def _make_learner(session: Session, state: update.TrainState | None) -> Learner:
@@ -139,7 +143,7 @@ def _make_learner(session: Session, state: update.TrainState | None) -> Learner:
     warmed = None
     if settings.warm_start.steps and (state is None or settings.loss.kl_weight):
         assert session.workdir
-        warmed = reading.read_warm_start(session.workdir, weights.trained_layout())
+        warmed = read_warm_start(session.workdir, weights.trained_layout())
     constants = weights.constants(warmed)
     if state is None:
         trained = warmed or weights.untrained()
@@ -156,11 +160,11 @@ def _claim(workdir: Workdir, session: Session) -> Iterator[str]:
             if hosts.is_leader():
                 try:
                     workdir.root.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(lock.locked(workdir.root, token))
+                    stack.enter_context(storage.locked(workdir.root, token))
                 except OSError as error:
                     raise UserError(f"Cannot write to {workdir.root}: {error}") from error
         with hosts.failing_together(UserError):
-            if lock.holder(workdir.root) != token:
+            if storage.holder(workdir.root) != token:
                 raise UserError(
                     "The hosts do not share the work directory. Give them all the same gs:// URL"
                     " or network folder."

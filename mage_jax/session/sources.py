@@ -7,17 +7,16 @@ from typing import Any, Protocol
 import jax
 
 from mage_jax import paths
-from mage_jax.config.sections.model import ModelSettings
-from mage_jax.config.settings import Settings
+from mage_jax.config.settings import ModelSettings, Settings
 from mage_jax.errors import UserError
-from mage_jax.models import hub, peft_io, safetensors_io, spec, weights
+from mage_jax.models import adapters, hub, spec, tensor_files, weights
+from mage_jax.models.adapters import Adapter
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
 from mage_jax.models.hub import ModelFiles
-from mage_jax.models.peft_io import Adapter
 from mage_jax.models.spec import ModelSpec
 from mage_jax.rollout.contestants import OtherRun, parse_contestant
-from mage_jax.workdir import reading
+from mage_jax.workdir.checkpoints import read_weights, saved_steps
 from mage_jax.workdir.layout import Workdir
 
 
@@ -74,11 +73,11 @@ class PretrainedSource:
 
     def params(self, decoder: Decoder, dtype: Any) -> Any:
         layout = weights.layout(decoder, "params", dtype)
-        return safetensors_io.load_params(self.base_files.weights_folder, layout)
+        return tensor_files.load_params(self.base_files.weights_folder, layout)
 
     def adapter(self, decoder: Decoder) -> Adapter | None:
         files = self.text_files
-        return peft_io.load_adapter(files.weights_folder, decoder) if files.is_adapter else None
+        return adapters.load_adapter(files.weights_folder, decoder) if files.is_adapter else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,13 +132,13 @@ class RunSource:
     @property
     def _step(self) -> int:
         if self.pins.revision is None:
-            newest = max(reading.saved_steps(self._workdir.checkpoints), default=0)
+            newest = max(saved_steps(self._workdir.checkpoints), default=0)
             self.pins.revision = str(newest if self.run.step is None else self.run.step)
         return int(self.pins.revision)
 
     def _read(self, layout: Any) -> Any:
         try:
-            return reading.read_weights(self._workdir, layout, self._step)[0]
+            return read_weights(self._workdir, layout, self._step)[0]
         except UserError as error:
             raise UserError(f"Cannot read the starting model '{self.run.name}'. {error}") from error
 

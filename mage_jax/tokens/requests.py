@@ -1,4 +1,4 @@
-"""What a player asks of the sampler, and what it gets back."""
+"""What is asked of the sampler, what it gives back, and a response in the making."""
 
 import dataclasses
 import functools

@@ -7,14 +7,14 @@ import re
 from importlib import metadata
 from typing import Any
 
-from mage_jax.config import checking
+from mage_jax.config import validation
 from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import from_config, to_config
 from mage_jax.models.spec import ModelSpec, starts_at_random
 from mage_jax.tokens.chat import ChatFormat
 from mage_jax.workdir import storage
-from mage_jax.workdir.lock import LOCK_FILE
+from mage_jax.workdir.storage import LOCK_FILE
 
 FORMAT = 1
 _PACKAGES = ("mage-jax", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "open_spiel")
@@ -99,7 +99,7 @@ class Workdir:
             )
         if "config" not in stored:
             raise self._foreign()
-        return checking.freeze(stored["config"])
+        return validation.freeze(stored["config"])
 
     def write_settings(self, settings: Settings) -> None:
         versions = {package: metadata.version(package) for package in _PACKAGES}
@@ -109,7 +109,7 @@ class Workdir:
     def read_spec(self) -> ModelSpec:
         stored = self._read(self.model)
         try:
-            chat = ChatFormat(**checking.as_stored("chat", stored["chat"]))
+            chat = ChatFormat(**validation.as_stored("chat", stored["chat"]))
             revisions = stored["revision"], stored.get("base_revision")
             return ModelSpec(from_config(stored["architecture"]), chat, *revisions)
         except (KeyError, TypeError) as error:
@@ -170,7 +170,7 @@ class Workdir:
 
 
 def differences(old: Settings, new: Settings) -> list[str]:
-    before, after = (checking.flatten(dataclasses.asdict(each)) for each in (old, new))
+    before, after = (validation.flatten(dataclasses.asdict(each)) for each in (old, new))
     return [
         f"{name} was {before.get(name)!r} and is now {after.get(name)!r}"
         for name in before | after

@@ -9,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from mage_jax.credit.advantages import Credit
+from mage_jax.credit import Credit
 from mage_jax.rollout.records import MetaEpisode
 from mage_jax.tokens.chat import Codec
 from mage_jax.workdir import storage

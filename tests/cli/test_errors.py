@@ -11,7 +11,7 @@ import pytest
 
 from mage_jax.devices import hosts
 from mage_jax.learning.learner import Learner
-from mage_jax.workdir import lock
+from mage_jax.workdir import storage
 from mage_jax.workdir.layout import Workdir
 from tests.commands import SMALL, call, contents, is_running, read_lines, run, train
 
@@ -140,7 +140,7 @@ def workdir(finished, tmp_path):
 
 
 def test_a_second_run_on_a_folder_in_use_changes_nothing(workdir):
-    with lock.locked(Workdir(workdir).root, "a live run"):
+    with storage.locked(Workdir(workdir).root, "a live run"):
         before = contents(workdir)
         assert "Another run is using" in train(workdir).refusal()
         assert contents(workdir) == before

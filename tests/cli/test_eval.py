@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
-from mage_jax.session import opening
-from mage_jax.workdir import lock
+from mage_jax.session import session
+from mage_jax.workdir import storage
 from mage_jax.workdir.layout import Workdir
 from tests.commands import SMALL, call, contents, read_lines, run, train
 
@@ -47,7 +47,7 @@ def test_a_scripted_policy_needs_no_model():
 
 
 def test_a_scripted_policy_too_sets_jax_up_before_it_looks_for_devices():
-    with mock.patch.object(opening, "start_up", wraps=opening.start_up) as configure:
+    with mock.patch.object(session, "start_up", wraps=session.start_up) as configure:
         call("eval", SMALL, "--policy=always_bet").succeeded()
     configure.assert_called()
 
@@ -61,7 +61,7 @@ def test_the_papers_protocol_counts_the_episodes_played_and_shows_no_yardstick()
 
 
 def test_a_checkpoint_scores_as_it_did_in_training_even_while_the_run_goes_on(workdir, logged):
-    with lock.locked(Workdir(workdir).root, "a live run"):
+    with storage.locked(Workdir(workdir).root, "a live run"):
         before = contents(workdir)
         assert call("eval", f"--workdir={workdir}", "--json").json() == logged[4]
         assert contents(workdir) == before

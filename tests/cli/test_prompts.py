@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mage_jax.config.sections.prompts import PromptSettings
+from mage_jax.config.settings import PromptSettings
 from tests.commands import SMALL, call, read_lines, train
 from tests.rollout.scripts import KUHN, in_turn, matchup, play, text_of
 

@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import mage_jax
-from mage_jax.config.checking import freeze
+from mage_jax.config.validation import freeze
 from tests.commands import (
     call,
     checkpoint_steps,

@@ -7,9 +7,9 @@ import pytest
 
 import mage_jax
 from mage_jax import UserError, default_config, get_config
-from mage_jax.config.checking import fields, freeze, to_config
-from mage_jax.config.overrides import override
+from mage_jax.config.inputs import override
 from mage_jax.config.settings import Settings
+from mage_jax.config.validation import fields, freeze, to_config
 
 PACKAGE = Path(mage_jax.__file__).parent
 PAPER_GAMES = ("kuhn", "tictactoe", "sokoban", "minesweeper", "alfworld", "webshop")

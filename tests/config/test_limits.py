@@ -9,8 +9,8 @@ import pytest
 from ml_collections import ConfigDict
 
 from mage_jax import UserError, default_config
-from mage_jax.config.checking import fields, freeze
-from mage_jax.config.overrides import override
+from mage_jax.config.inputs import override
+from mage_jax.config.validation import fields, freeze
 from tests.commands import SMALL, call, train
 
 # Whole numbers that are only compared with others, or are checked against the devices.

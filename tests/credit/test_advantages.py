@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mage_jax.config.sections.learning import CreditSettings
-from mage_jax.credit.advantages import assign_credit
+from mage_jax.config.settings import CreditSettings
+from mage_jax.credit import assign_credit
 from tests.credit.turns import meta_episode, reflection, step
 
 # Random inputs, with the answers that the code of the MAGE and LaMer authors gives.

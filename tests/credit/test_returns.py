@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mage_jax.config.sections.learning import CreditSettings
-from mage_jax.credit.returns import episode_signals, turn_returns
+from mage_jax.config.settings import CreditSettings
+from mage_jax.credit import episode_signals, turn_returns
 from tests.credit.turns import meta_episode, reflection, step
 
 seeded = settings(derandomize=True, deadline=None, database=None)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import mage_jax
-from mage_jax import planning
-from mage_jax.config.checking import freeze
+from mage_jax import plan
+from mage_jax.config.validation import freeze
 from mage_jax.devices import lowering, roofline
-from mage_jax.sampling.backends import gpu, gpu_loop
-from mage_jax.sampling.backends.gathered import Gathered
+from mage_jax.sampling import gpu
+from mage_jax.sampling.cache import Gathered
 from tests.devices.traffic import Program
 
 pytestmark = [
@@ -32,7 +32,7 @@ def compile_decode(backend, rank=0, context=4096, layers=28):
     config.rollout.update(prompt_tokens=context - 256, response_tokens=256)
     config.learner.row_tokens = 0
     config.sampler.update(rows=32, cache_tokens=0)
-    spec = planning.place_on(freeze(config), "h100").sampler
+    spec = plan.place_on(freeze(config), "h100").sampler
     shape = dataclasses.replace(spec.decoder.architecture, layers=layers)
     spec = dataclasses.replace(
         spec, backend=backend, decoder=spec.decoder.clone(architecture=shape)
@@ -43,14 +43,14 @@ def compile_decode(backend, rank=0, context=4096, layers=28):
 def excess(spec, compiled, lengths):
     """The bytes of one token, over those of the weights and of rows of these `lengths`."""
     program, live = Program(compiled.as_text()), int(sum(lengths))
-    blocks = sum(-(-length // gpu_loop._BLOCK_TOKENS) for length in lengths)
-    turns = -(-blocks // gpu_loop._BLOCKS_AT_ONCE)
+    blocks = sum(-(-length // gpu._BLOCK_TOKENS) for length in lengths)
+    turns = -(-blocks // gpu._BLOCKS_AT_ONCE)
     layers = spec.decoder.architecture.layers
     if spec.backend == Gathered():  # Its inner loop is the scan.
         turns = layers
     moved = sum(program.moved(program.only_loop(), turns, live * LAYER_TOKEN_BYTES).values())
     if spec.backend == gpu.InPlace():  # All of its padding is the one scratch page.
-        padding = turns * gpu_loop._BLOCKS_AT_ONCE * gpu_loop._BLOCK_TOKENS - live
+        padding = turns * gpu._BLOCKS_AT_ONCE * gpu._BLOCK_TOKENS - live
         moved -= layers * max(padding - spec.shapes.page_size, 0) * LAYER_TOKEN_BYTES
     return moved / roofline.decode_bytes(spec, live)
 

@@ -8,8 +8,8 @@ import pytest
 
 from mage_jax.devices import kernels
 from mage_jax.models import attention, sharding
-from mage_jax.sampling.backends import gpu, gpu_loop
-from mage_jax.sampling.backends.gathered import Gathered
+from mage_jax.sampling import gpu
+from mage_jax.sampling.cache import Gathered
 from tests import toy
 
 
@@ -58,11 +58,11 @@ def test_sound_kernels_are_kept_in_silence(warnings, monkeypatch):
 
 @pytest.mark.slow
 def test_a_refusal_of_prefills_shapes_alone_and_a_wrong_decoder_are_found(warnings, monkeypatch):
-    def short_sighted(queries, cache, pages, starts, stops, attend=gpu_loop.attend):
+    def short_sighted(queries, cache, pages, starts, stops, attend=gpu.attend):
         return attend(queries, cache, pages, jax.numpy.maximum(stops - 200, 0), stops)
 
     cudnn_that_refuses(monkeypatch, lambda queries, keys: queries != keys)
-    monkeypatch.setattr(gpu_loop, "attend", short_sighted)
+    monkeypatch.setattr(gpu, "attend_in_place", short_sighted)
     ready = kernels.make_ready(placement(gpu.InPlace()), training=True)
     assert (ready.learner.attention, ready.sampler.attention) == ("auto", attention.NO_KERNEL)
     assert ready.sampler.backend == Gathered()

@@ -9,13 +9,14 @@ import pytest
 from jax._src.pallas.mosaic import tpu_info
 
 import mage_jax
-from mage_jax import planning
-from mage_jax.config import checking as configs
+from mage_jax.config import validation as configs
 from mage_jax.devices import cards, lowering, memory
 from mage_jax.devices.placement import place
 from mage_jax.devices.startup import start_up
 from mage_jax.models import sharding
 from mage_jax.models.spec import architecture_of
+from mage_jax.plan import place_on
+from mage_jax.plan import plan as plan_for
 from tests.commands import SMALL, call, run, train
 
 needs_compiler = pytest.mark.skipif(
@@ -115,7 +116,7 @@ def test_the_papers_kuhn_recipe_fits_a_v6e_16_with_lean_programs(monkeypatch):
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", keep_text)
     config = mage_jax.get_config("paper:kuhn")
-    settings, plan = configs.freeze(config), planning.plan(config, "v6e-16")
+    settings, plan = configs.freeze(config), plan_for(config, "v6e-16")
     assert plan.fits and plan.decode_rows >= 64
     assert plan.resident_bytes["training state"] == pytest.approx(4.02e9 * 12 / 16, rel=0.01)
     assert all(0 < seconds < 1 for seconds in plan.estimated_seconds.values())
@@ -137,7 +138,7 @@ def test_the_papers_kuhn_recipe_fits_a_v6e_16_with_lean_programs(monkeypatch):
 def test_the_paper_presets_lower_for_a_tpu_with_its_kernels(game):
     settings = configs.freeze(mage_jax.get_config(f"paper:{game}"))
     start_up(described=True)
-    lowered = lowering.lower_all(settings, planning.place_on(settings, "v5p-16"))
+    lowered = lowering.lower_all(settings, place_on(settings, "v5p-16"))
     for name in ("update", "prefill", "decode"):
         assert "tpu_custom_call" in lowered[name].as_text()
 

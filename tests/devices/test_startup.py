@@ -8,8 +8,8 @@ import pytest
 
 from mage_jax.devices import hosts, lowering, startup
 from mage_jax.models import sharding
-from mage_jax.sampling.backends import gpu
-from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling import gpu
+from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from tests import toy
 

@@ -10,7 +10,7 @@ import pytest
 
 from mage_jax.devices import machine, memory
 from mage_jax.devices.placement import Placement
-from mage_jax.doctor import examining
+from mage_jax.doctor import examination
 from mage_jax.learning.learner import Learner
 from mage_jax.models import attention
 from mage_jax.workdir.checkpoints import CheckpointStore
@@ -115,7 +115,7 @@ def test_a_kernel_that_ignores_its_mask_fails(tmp_path, monkeypatch):
         return attention.plain(queries, keys, values, mask | True)
 
     monkeypatch.setattr(attention, "blocked", blind)
-    monkeypatch.setattr(examining, "Trial", lambda *_: Skipped)  # It would cache faulty programs.
+    monkeypatch.setattr(examination, "Trial", lambda *_: Skipped)  # It would cache faulty programs.
     assert "differs from plain attention" in failures(tmp_path)["kernels"]
 
 

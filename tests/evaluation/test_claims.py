@@ -3,7 +3,7 @@
 import pytest
 from rich.console import Console
 
-from mage_jax.evaluation.results import Evaluation, ScoreRow
+from mage_jax.scores.results import Evaluation, ScoreRow
 from tests.evaluation.test_scoring import adaptive, by_table, evaluate, printed, rows
 
 NEVER_BETS = "table:0/0/0/0/0/0/0/0/0/0/0/0"

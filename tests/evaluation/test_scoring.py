@@ -4,13 +4,13 @@ import json
 import pytest
 from rich.console import Console
 
-from mage_jax.config.checking import freeze
-from mage_jax.evaluation.scoring import score
+from mage_jax.config.validation import freeze
 from mage_jax.games.kuhn import PAPER_POOL
 from mage_jax.games.openspiel.any_game import AnySpielGame
 from mage_jax.population.pool import parse_pool
 from mage_jax.rollout.contestants import AGENT, Script
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
+from mage_jax.scores.summary import score
 from tests.rollout.scripts import CODEC, KUHN, dice, finish, options_of, say, text_of
 from tests.rollout.toys import Ladder
 

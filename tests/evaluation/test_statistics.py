@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from mage_jax.evaluation.statistics import Sample, mean, standard_error
+from mage_jax.scores.summary import Sample, mean, standard_error
 
 VALUES = [1.0, -2.0, 0.5, 4.0, 1.0]
 

@@ -5,7 +5,7 @@ import json
 import tarfile
 from pathlib import Path
 
-from mage_jax.games.alfworld import data, simulator
+from mage_jax.games import alfworld
 from tests.games.real_data import needs_extra, real_data
 
 needs_alfworld = needs_extra("alfworld", "alfworld", "textworld", "fast_downward")
@@ -61,6 +61,6 @@ def extract_real_games(folder):
 
 def planner_solution(game, seed, held_out):
     """The commands with which Fast Downward solves `game.start(seed, held_out)`."""
-    environment = simulator.new_environment(policy_commands=True)
-    environment.load(data.read_game(game.file(seed, held_out)))
+    environment = alfworld.new_environment(policy_commands=True)
+    environment.load(alfworld.read_game(game.file(seed, held_out)))
     return list(environment.reset().policy_commands)

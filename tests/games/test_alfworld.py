@@ -7,12 +7,11 @@ import sys
 
 import pytest
 
-from mage_jax.config.sections.games import GameSettings
-from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.config.settings import GameSettings, RolloutSettings
 from mage_jax.errors import UserError
-from mage_jax.games.alfworld import data, simulator
-from mage_jax.games.alfworld.game import AlfWorld
-from mage_jax.games.checking.checks import check_game
+from mage_jax.games import alfworld
+from mage_jax.games.alfworld import AlfWorld
+from mage_jax.games.checks import check_game
 from mage_jax.games.protocol import IllegalAction, Outcome
 from mage_jax.rollout.contestants import NOBODY
 from mage_jax.rollout.worker import WorkerSetup
@@ -58,18 +57,18 @@ def test_the_filter_keeps_solvable_games_of_the_wanted_types(tmp_path):
         ("pick_cool_then_place_in_recep-Mug-None-Desk-6", True),
     ]:
         write_game(tmp_path / "train" / task / "trial_1", solvable=solvable)
-    for task_types, expected in (data.TASK_TYPES, {"1", "6"}), (["cool"], {"6"}):
-        games = data.find_games(tmp_path, "train", task_types)
+    for task_types, expected in (alfworld.TASK_TYPES, {"1", "6"}), (["cool"], {"6"}):
+        games = alfworld.find_games(tmp_path, "train", task_types)
         assert {file.parts[-3][-1] for file in games} == expected
     with pytest.raises(UserError, match=r"no solvable game for .*task_types=\('heat',\)"):
-        data.find_games(tmp_path, "train", ["heat"])
+        alfworld.find_games(tmp_path, "train", ["heat"])
     with pytest.raises(UserError, match=r"has no split 'test'.* two of: train\."):
-        data.find_games(tmp_path, "test", ["cool"])
+        alfworld.find_games(tmp_path, "test", ["cool"])
 
 
 def test_the_filter_finds_the_standard_real_games(real_games):
     counts = {
-        split: len(data.find_games(real_games, split, data.TASK_TYPES))
+        split: len(alfworld.find_games(real_games, split, alfworld.TASK_TYPES))
         for split in ("valid_seen", "valid_unseen")
     }
     assert counts == {"valid_seen": 140, "valid_unseen": 134}
@@ -78,10 +77,10 @@ def test_the_filter_finds_the_standard_real_games(real_games):
 def test_the_data_folder_is_found_or_asked_for(tmp_path, monkeypatch):
     monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path))
     with pytest.raises(UserError, match="Run `alfworld-download`, or point"):
-        data.find_root("")
+        alfworld.find_root("")
     root = tmp_path / "json_2.1.1"
     write_game(root / "train" / "task" / "trial_1")
-    assert data.find_root("") == data.find_root(str(root)) == root
+    assert alfworld.find_root("") == alfworld.find_root(str(root)) == root
 
 
 @pytest.mark.parametrize(
@@ -92,7 +91,7 @@ def test_a_malformed_game_file_is_named(tmp_path, content, message):
     file = tmp_path / "game.tw-pddl"
     file.write_text(content)
     with pytest.raises(UserError, match=rf"game\.tw-pddl.*{message}"):
-        data.read_game(file)
+        alfworld.read_game(file)
 
 
 @needs_alfworld
@@ -129,9 +128,9 @@ class TestTinyGames:
         assert after_a_detour.anchor == empty_handed.anchor != carrying.anchor
 
     def test_simulators_are_reused_but_never_shared(self, tmp_path, monkeypatch):
-        made, original = [], simulator.new_environment
+        made, original = [], alfworld.new_environment
         monkeypatch.setattr(
-            simulator, "new_environment", lambda **wanted: made.append(1) or original(**wanted)
+            alfworld, "new_environment", lambda **wanted: made.append(1) or original(**wanted)
         )
         game = AlfWorld(data=str(write_tiny_games(tmp_path)))
         fresh = played(game, []).view(0)
@@ -152,7 +151,7 @@ class TestTinyGames:
     def test_a_game_that_textworld_cannot_load_is_named(self, tmp_path, part):
         game = AlfWorld(data=str(write_tiny_games(tmp_path)))
         file = game.file(0, False)
-        file.write_text(json.dumps(data.read_game(file) | {part: "(define"}))
+        file.write_text(json.dumps(alfworld.read_game(file) | {part: "(define"}))
         with pytest.raises(UserError, match=r"TextWorld cannot load .*Shelf-1"):
             game.start(0, False)
 
@@ -184,7 +183,7 @@ def test_real_evaluation_games_are_all_reached_and_none_is_trained_on(real_games
 
 @needs_alfworld
 @pytest.mark.slow
-@pytest.mark.parametrize("task_type", data.TASK_TYPES)
+@pytest.mark.parametrize("task_type", alfworld.TASK_TYPES)
 @pytest.mark.parametrize("split", ["valid_seen", "valid_unseen"])
 def test_the_planner_wins_real_games_through_the_game_host(real_games, split, task_type):
     options = {"data": str(real_games), "train_split": "valid_train", "evaluation_split": split}

@@ -7,7 +7,7 @@ import pyspiel
 import pytest
 
 import mage_jax
-from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.config.settings import RolloutSettings
 from mage_jax.games.bandit import Bandit
 from mage_jax.games.roshambo import BOTS, Roshambo
 from mage_jax.rollout.contestants import NOBODY, Script

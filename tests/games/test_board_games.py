@@ -5,7 +5,7 @@ import pytest
 
 from mage_jax import IllegalAction, Outcome, UserError, View
 from mage_jax.games import tictactoe
-from mage_jax.games.connect_four import ConnectFour
+from mage_jax.games.openspiel.boards import ConnectFour
 from tests.games.two_player import match, played, pool
 
 TICTACTOE, CONNECT_FOUR = tictactoe.TicTacToe(), ConnectFour()

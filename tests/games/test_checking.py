@@ -5,8 +5,8 @@ import random
 import pytest
 
 from mage_jax import Episode, Game, IllegalAction, Opponent, Outcome, UserError, View
-from mage_jax.games.checking.checks import check_game
-from mage_jax.games.loading import load_game
+from mage_jax.games.checks import check_game
+from mage_jax.games.registry import load_game
 
 
 class Race(Episode):

@@ -5,7 +5,7 @@ import pytest
 from mage_jax import check_game
 from mage_jax.games import signals
 from mage_jax.games.enumeration import exact_yardsticks
-from mage_jax.games.loading import load_game
+from mage_jax.games.registry import load_game
 from tests.evaluation.test_scoring import evaluate, rows
 from tests.rollout.scripts import KUHN, say, text_of
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from mage_jax.games.checking.checks import check_game
-from mage_jax.games.loading import load_game, load_opponent
+from mage_jax.games.checks import check_game
+from mage_jax.games.registry import load_game, load_opponent
 from tests.games.two_player import played
 
 FILE = Path(__file__).parents[2] / "examples" / "penalties.py"

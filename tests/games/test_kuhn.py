@@ -9,7 +9,7 @@ import pytest
 
 from mage_jax import IllegalAction, Opponent, Outcome, UserError
 from mage_jax.games import kuhn
-from mage_jax.games.kuhn.tables import DEALS, position
+from mage_jax.games.kuhn_tables import DEALS, position
 from tests.games.two_player import played, pool, uniform
 
 GAME = kuhn.Kuhn()

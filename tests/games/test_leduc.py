@@ -5,7 +5,7 @@ import pytest
 
 from mage_jax import IllegalAction, Outcome, UserError
 from mage_jax.games import leduc
-from mage_jax.games.loading import load_opponent
+from mage_jax.games.registry import load_opponent
 from tests.games.two_player import played, uniform
 
 GAME = leduc.Leduc()

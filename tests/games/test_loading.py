@@ -5,7 +5,7 @@ import pytest
 
 from mage_jax import UserError
 from mage_jax.games.kuhn import Kuhn
-from mage_jax.games.loading import load_game, load_opponent
+from mage_jax.games.registry import load_game, load_opponent
 from tests.games.two_player import played
 
 SOURCE = """

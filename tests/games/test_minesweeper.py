@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from mage_jax.games import minesweeper
-from mage_jax.games.checking.checks import check_game
+from mage_jax.games.checks import check_game
 from mage_jax.games.minesweeper import MineSweeper
 from mage_jax.games.protocol import IllegalAction, Outcome
 

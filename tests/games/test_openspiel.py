@@ -2,12 +2,11 @@ import pyspiel
 import pytest
 
 from mage_jax import Outcome, UserError, View
-from mage_jax.config.sections.prompts import PromptSettings
-from mage_jax.config.sections.rollout import RolloutSettings
-from mage_jax.games.checking.checks import check_game
-from mage_jax.games.loading import load_game
+from mage_jax.config.settings import PromptSettings, RolloutSettings
+from mage_jax.games.checks import check_game
 from mage_jax.games.openspiel.any_game import AnySpielGame
-from mage_jax.rollout.probing import probe_game
+from mage_jax.games.registry import load_game
+from mage_jax.rollout.rehearsal import probe_game
 from tests.games.two_player import match, played
 
 TURN_BASED = [

@@ -3,9 +3,9 @@ import collections
 import pytest
 
 from mage_jax.errors import UserError
-from mage_jax.games.checking.checks import check_game
+from mage_jax.games.checks import check_game
 from mage_jax.games.protocol import IllegalAction
-from mage_jax.games.sokoban import solver
+from mage_jax.games.sokoban import levels
 from mage_jax.games.sokoban.game import Sokoban
 from tests.games.real_data import real_data
 
@@ -125,7 +125,7 @@ def test_a_turn_with_any_bad_move_is_illegal(start, action):
 
 def test_a_search_that_runs_out_of_budget_proves_nothing():
     level = Sokoban().level(0, False)
-    assert solver.solve(level, budget=2) == solver.Search(None, hopeless=False)
+    assert levels.solve(level, budget=2) == levels.Search(None, hopeless=False)
 
 
 def test_no_level_is_on_both_sides_even_where_seeds_repeat_levels():

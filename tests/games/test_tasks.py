@@ -5,7 +5,7 @@ import pytest
 
 from mage_jax.errors import UserError
 from mage_jax.games import tasks
-from mage_jax.games.loading import load_game
+from mage_jax.games.registry import load_game
 
 
 def test_a_fifth_is_held_out_whatever_the_order_and_the_company():
@@ -53,7 +53,7 @@ def test_a_bad_option_is_named(game, options, message):
 def test_a_missing_extra_says_what_to_install(game, module):
     script = (
         f"import sys; sys.modules[{module!r}] = None\n"
-        f"from mage_jax.games.loading import load_game; load_game({game!r}, {{}})"
+        f"from mage_jax.games.registry import load_game; load_game({game!r}, {{}})"
     )
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "UserError" in error and f"pip install 'mage-jax[{game}]'" in error
@@ -68,7 +68,7 @@ def test_a_file_over_the_limit_is_refused(tmp_path):
 
 def test_tasks_are_the_same_in_every_process():
     script = (
-        "from mage_jax.games.loading import load_game\n"
+        "from mage_jax.games.registry import load_game\n"
         "for name in 'sokoban', 'minesweeper':\n"
         "    print([load_game(name, {}).start(seed, True).view(0) for seed in range(5)])"
     )

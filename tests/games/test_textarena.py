@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from mage_jax import Outcome, UserError, check_game
-from mage_jax.games.loading import load_game
-from mage_jax.games.random_play import random_moves
+from mage_jax.games.episodes import random_moves
+from mage_jax.games.registry import load_game
 from tests.games.two_player import played
 from tests.rollout.scripts import in_turn, matchup, play
 

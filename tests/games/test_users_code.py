@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from mage_jax import Outcome, UserError, View, get_config
-from mage_jax.games.checking.quick import quick_check
-from mage_jax.games.loading import load_game, load_opponent
+from mage_jax.games.checks import quick_check
+from mage_jax.games.registry import load_game, load_opponent
 from mage_jax.population.pool import parse_pool, with_absolute_paths
 from mage_jax.user_code import forget_edited, import_function
 from mage_jax.workdir.logs import to_line

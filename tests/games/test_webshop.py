@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 
 from mage_jax.errors import UserError
-from mage_jax.games.checking.checks import check_game
+from mage_jax.games.checks import check_game
 from mage_jax.games.protocol import IllegalAction, Outcome
-from mage_jax.games.webshop import pages, scoring, search
+from mage_jax.games.webshop import catalogue, pages
 from mage_jax.games.webshop.catalogue import read_catalogue
-from mage_jax.games.webshop.game import WebShop
-from mage_jax.games.webshop.goals import Goal, goals_of
+from mage_jax.games.webshop.game import Goal, WebShop, goals_of, score_purchase
 from tests.games.real_data import needs_extra, real_data
 
 pytestmark = needs_extra("webshop", "rapidfuzz", "Stemmer")
@@ -166,7 +165,7 @@ def test_goals_cross_the_options_and_cap_the_price():
 )
 def test_scores(changes, chosen, expected):
     bought = dataclasses.replace(MUG, **changes)
-    assert scoring.score(BLUE_MUG, bought, chosen) == pytest.approx(expected)
+    assert score_purchase(BLUE_MUG, bought, chosen) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -182,15 +181,15 @@ def test_scores(changes, chosen, expected):
 def test_the_type_factor_when_one_word_is_shared(title_words, query, categories, factor):
     wanted = dataclasses.replace(MUG, title=" ".join(f"w{n}" for n in range(title_words)))
     bought = dataclasses.replace(MUG, title="the w0", query=query, categories=categories)
-    assert scoring.score(Goal(wanted, (), 40), bought, []) == pytest.approx(factor)
+    assert score_purchase(Goal(wanted, (), 40), bought, []) == pytest.approx(factor)
 
 
 def test_search_stems_and_reads_only_the_indexed_fields():
-    index = search.Index([MUG, TRAVEL_MUG, LAMP, SOFA, SOAP])
+    index = catalogue.Index([MUG, TRAVEL_MUG, LAMP, SOFA, SOAP])
     assert index.search("The traveller's MUGS", 50) == (TRAVEL_MUG, MUG)
     assert index.search("oak", 50) == (LAMP,)
     assert index.search("glazed", 50) == index.search("the", 50) == ()  # In a second bullet.
-    assert search.words("Men's 1,299.50 x-large, U.S.A.") == [
+    assert catalogue.words("Men's 1,299.50 x-large, U.S.A.") == [
         "men",
         "1,299.50",
         "x",
@@ -273,7 +272,7 @@ def test_real_goals_are_complete_and_split_by_product(real_shop):
 
 
 def test_real_searches_agree_with_lucene():
-    index = search.Index(read_catalogue(str(real_data("webshop"))))
+    index = catalogue.Index(read_catalogue(str(real_data("webshop"))))
     cases = [json.loads(line) for line in real_data("webshop/lucene_top10.jsonl").open()]
     shared = sum(
         hit.asin in case["asins"] for case in cases for hit in index.search(case["query"], 10)

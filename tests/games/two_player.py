@@ -2,7 +2,7 @@
 
 import random
 
-from mage_jax.games.loading import load_opponent
+from mage_jax.games.registry import load_opponent
 
 
 def played(game, seed, *actions):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mage_jax.config.sections.learning import LossSettings
+from mage_jax.config.settings import LossSettings
+from mage_jax.learning.batches import RowShape, pack
 from mage_jax.learning.gradient import LearnerSpec
-from mage_jax.learning.packing import RowShape, pack
 from tests import toy
 
 TEMPERATURE, KL_WEIGHT, ENTROPY_WEIGHT = 0.6, 0.3, 0.05

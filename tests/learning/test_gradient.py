@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from mage_jax.config.sections.learning import LossSettings, OptimizerSettings
+from mage_jax.config.settings import LossSettings, OptimizerSettings
 from mage_jax.learning import gradient, update
+from mage_jax.learning.batches import RowShape, make_example, pack
 from mage_jax.learning.gradient import Constants
-from mage_jax.learning.packing import RowShape, make_example, pack
 from mage_jax.tokens.requests import Drawn, Response
 from tests import toy
 from tests.learning import separate

@@ -8,13 +8,12 @@ import numpy as np
 import optax
 import pytest
 
-from mage_jax.config.sections.learning import LossSettings, OptimizerSettings
-from mage_jax.config.settings import Settings
+from mage_jax.config.settings import LossSettings, OptimizerSettings, Settings
 from mage_jax.errors import RunError
 from mage_jax.learning import update
 from mage_jax.learning.gradient import Constants
 from mage_jax.learning.learner import Learner
-from mage_jax.learning.optimizers import Rates, make_optimizer, rates_at
+from mage_jax.learning.update import Rates, make_optimizer, rates_at
 from tests import toy
 from tests.learning import separate
 

@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 
-from mage_jax.config.sections.learning import LossSettings
+from mage_jax.config.settings import LossSettings
 from mage_jax.learning import loss
-from mage_jax.models.logits import FORBIDDEN
+from mage_jax.models.products import FORBIDDEN
 
 
 @jax.jit

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from mage_jax.config.sections.learning import LossSettings
+from mage_jax.config.settings import LossSettings
 from mage_jax.learning import gradient, update
+from mage_jax.learning.batches import RowShape
 from mage_jax.learning.gradient import Constants, LearnerSpec
-from mage_jax.learning.objectives import load_objective
-from mage_jax.learning.packing import RowShape
+from mage_jax.learning.loss import load_objective
 from tests import toy
 from tests.learning import separate
 

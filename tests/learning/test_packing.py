@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mage_jax.config.sections.devices import LearnerSettings
-from mage_jax.credit.advantages import Credit
-from mage_jax.learning.minibatches import make_examples, minibatches
-from mage_jax.learning.packing import Counts, RowShape, pack
+from mage_jax.config.settings import LearnerSettings
+from mage_jax.credit import Credit
+from mage_jax.learning.batches import Counts, RowShape, pack
+from mage_jax.learning.learner import make_examples, minibatches
 from tests import toy
 from tests.credit.turns import meta_episode
 

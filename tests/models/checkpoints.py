@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mage_jax.models import attention, hub, safetensors_io, weights
+from mage_jax.models import attention, hub, tensor_files, weights
 from tests import toy
 
 
 def load(folder, dtype=jnp.float32, **fields):
     decoder = toy.decoder(hub.read_architecture(folder), **fields)
-    return decoder, safetensors_io.load_params(folder, weights.layout(decoder, "params", dtype))
+    return decoder, tensor_files.load_params(folder, weights.layout(decoder, "params", dtype))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -4,8 +4,7 @@ import jax
 import pytest
 
 from mage_jax.errors import UserError
-from mage_jax.models import architecture, weights
-from mage_jax.models.families import rope
+from mage_jax.models import architecture, families, weights
 from tests import toy
 
 CONFIG = architecture.to_config(toy.ARCHITECTURE)
@@ -21,7 +20,7 @@ BILLIONS = {
 }
 
 
-@pytest.mark.parametrize("scaling", [None, rope.Llama3Scaling(8.0, 1.0, 4.0, 128)])
+@pytest.mark.parametrize("scaling", [None, families.Llama3Scaling(8.0, 1.0, 4.0, 128)])
 def test_a_written_config_reads_back(scaling):
     shape = dataclasses.replace(toy.ARCHITECTURE, family="llama", rope_scaling=scaling)
     assert architecture.from_config(architecture.to_config(shape)) == shape

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mage_jax
-from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.config.settings import RolloutSettings
 from mage_jax.errors import UserError
-from mage_jax.models.chat_template import read_chat
+from mage_jax.models.tokenizer_files import read_chat
 from mage_jax.rollout.prompts import Prompt, encode_prompt
 from mage_jax.rollout.replies import Listed, Tagged
-from mage_jax.session.opening import open_session
+from mage_jax.session.session import open_session
 from mage_jax.tokens.chat import Codec
 from tests.commands import train
 from tests.models.tokenizer_files import (

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from mage_jax.errors import UserError
-from mage_jax.models import architecture, hub, safetensors_io, weights
+from mage_jax.models import architecture, hub, tensor_files, weights
 from tests import toy
 from tests.models.checkpoints import load, logits_of
 from tests.models.references import (
@@ -204,7 +204,7 @@ def test_each_device_of_a_mesh_gets_its_own_slice(saved):
 def test_transformers_reads_back_what_we_write(saved, tmp_path, family):
     folder, _ = saved(family)
     decoder, params = load(folder)
-    tensors = dict(safetensors_io.to_tensors(params))
+    tensors = dict(tensor_files.to_tensors(params))
     original = safetensors.numpy.load_file(folder / "model.safetensors")
     jax.tree.map(np.testing.assert_array_equal, tensors, original)
 

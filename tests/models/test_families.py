@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from mage_jax.forest import Forest
-from mage_jax.models import attention, safetensors_io
+from mage_jax.models import attention, tensor_files
 from mage_jax.models.architecture import KNOWN
-from mage_jax.sampling.backends import cpu, tpu
-from mage_jax.sampling.backends.gathered import Gathered
+from mage_jax.sampling import cpu, tpu
+from mage_jax.sampling.cache import Gathered
 from tests import toy
 from tests.commands import run
 from tests.devices.test_plan import needs_gpu_compiler
@@ -71,7 +71,7 @@ def test_packed_gradients_equal_pytorchs_over_separate_sequences(tmp_path, famil
 
     value, gradient = jax.jit(jax.value_and_grad(loss))(params)
     assert value == pytest.approx(expected.item(), rel=1e-5)
-    ours = dict(safetensors_io.to_tensors(gradient))
+    ours = dict(tensor_files.to_tensors(gradient))
     for name, weight in model.named_parameters():
         assert toy.relative_error(ours[name], weight.grad.numpy()) < 1e-4, name
 

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from mage_jax.config.sections.prompts import PromptSettings
-from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.config.settings import PromptSettings, RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.kuhn import Kuhn
 from mage_jax.models import hub
-from mage_jax.models.chat_template import read_chat
+from mage_jax.models.tokenizer_files import read_chat
 from mage_jax.rollout.prompts import Prompter, encode_prompt
 from mage_jax.rollout.records import Recollection
 from mage_jax.tokens.chat import Codec

@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from mage_jax.config.checking import freeze
+from mage_jax.config.validation import freeze
 from mage_jax.population.matchmaking import game_matchups
 from mage_jax.population.pool import parse_pool
 

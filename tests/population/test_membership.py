@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from mage_jax import Outcome
-from mage_jax.config.sections.games import PopulationSettings
-from mage_jax.population.membership import Member, Population
-from mage_jax.population.pool import fixed_part, parse_pool
-from mage_jax.population.ratings import rate
+from mage_jax.config.settings import PopulationSettings
+from mage_jax.league import rate
+from mage_jax.population.pool import Member, Population, fixed_part, parse_pool
 from mage_jax.rollout.contestants import MIRROR, Script, Snapshot
 from mage_jax.rollout.records import Matchup, MetaEpisode
 

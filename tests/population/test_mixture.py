@@ -5,9 +5,9 @@ import collections
 import pytest
 
 from mage_jax import UserError
-from mage_jax.config.checking import freeze
+from mage_jax.config.validation import freeze
 from mage_jax.population.matchmaking import training_matchups
-from mage_jax.session.checks import load_games
+from mage_jax.session.settings import load_games
 from tests.commands import SMALL, call
 
 THREE = {"name": "kuhn3", "opponents": ("caller=3", "folder"), "weight": 2}

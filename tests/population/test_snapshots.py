@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mage_jax import training
-from mage_jax.session.policies import Policies
+from mage_jax.session.weights import Policies
 from tests.commands import (
     SMALL,
     Process,

@@ -4,10 +4,10 @@ import itertools
 import pytest
 
 from mage_jax import seeds
-from mage_jax.config.checking import freeze
+from mage_jax.config.validation import freeze
 from mage_jax.games.kuhn import PAPER_POOL
 from mage_jax.population.matchmaking import training_matchups
-from mage_jax.session.checks import load_games
+from mage_jax.session.settings import load_games
 from mage_jax.tokens.requests import given_response
 from tests.rollout import scripts
 

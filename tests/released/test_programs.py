@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import mage_jax
-from mage_jax.config.checking import flatten
-from mage_jax.games.loading import load_game
+from mage_jax.config.validation import flatten
+from mage_jax.games.registry import load_game
 from tests import commands
 
 PROGRAMS = Path(__file__).with_name("programs")

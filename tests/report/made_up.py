@@ -5,8 +5,8 @@ import gzip
 import json
 import re
 
-from mage_jax.config.checking import freeze
-from mage_jax.config.overrides import override
+from mage_jax.config.inputs import override
+from mage_jax.config.validation import freeze
 from mage_jax.workdir.layout import Workdir
 from tests.commands import call, get_config
 

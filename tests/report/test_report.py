@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from mage_jax.report import transcripts
 from mage_jax.workdir import storage
 from tests.commands import call, contents, read_lines, train
 from tests.report.made_up import Page, make_run, meta_episode, write_transcripts
@@ -119,8 +118,8 @@ def test_too_many_transcripts_are_cut_to_a_fair_draw_of_whole_groups(tmp_path, m
         for _ in range(4)
     ]
     write_transcripts(run, metas)
-    monkeypatch.setattr(transcripts, "_CHUNK_BYTES", 1)
-    monkeypatch.setattr(transcripts, "MOST_BYTES", 40_000)
+    monkeypatch.setattr("mage_jax.report.page._CHUNK_BYTES", 1)
+    monkeypatch.setattr("mage_jax.report.page.MOST_BYTES", 40_000)
     page = Page(run)
     kept = page.meta_episodes()
     assert 0 < len(kept) < 800 and f"holds {len(kept)} of the 1,600" in page.text("transcripts")

@@ -4,10 +4,9 @@ import contextlib
 import dataclasses
 import random
 
-from mage_jax.config.sections.prompts import PromptSettings
-from mage_jax.config.sections.rollout import RolloutSettings
-from mage_jax.games.loading import load_game
-from mage_jax.models.tiny import tiny_chat
+from mage_jax.config.settings import PromptSettings, RolloutSettings
+from mage_jax.games.registry import load_game
+from mage_jax.models.spec import tiny_chat
 from mage_jax.rollout.contestants import NOBODY, Script
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
 from mage_jax.rollout.records import Matchup

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mage_jax import UserError
-from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.config.settings import RolloutSettings
 from mage_jax.rollout.replies import Guided, Listed
 from mage_jax.tokens.chat import ChatFormat, Codec
 from mage_jax.tokens.drafts import Draft

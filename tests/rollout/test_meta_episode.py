@@ -4,8 +4,8 @@ import itertools
 import pytest
 
 from mage_jax import Outcome
-from mage_jax.learning.packing import make_example
-from mage_jax.models.tiny import tiny_chat
+from mage_jax.learning.batches import make_example
+from mage_jax.models.spec import tiny_chat
 from mage_jax.rollout.contestants import NOBODY, CurrentPolicy
 from mage_jax.rollout.records import Recollection
 from mage_jax.tokens.chat import Codec

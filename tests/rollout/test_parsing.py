@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mage_jax.rollout.parsing import read_tag, spell_as_listed
+from mage_jax.rollout.replies import read_tag, spell_as_listed
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 prose = st.text(st.characters(exclude_characters="<"), max_size=12)

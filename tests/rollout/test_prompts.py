@@ -4,15 +4,14 @@ import pytest
 import tokenizers
 
 from mage_jax import UserError
-from mage_jax.config.sections.prompts import PromptSettings
-from mage_jax.config.sections.rollout import RolloutSettings
-from mage_jax.models.tiny import tiny_chat
-from mage_jax.rollout.probing import check_budgets, probe_game
+from mage_jax.config.settings import PromptSettings, RolloutSettings
+from mage_jax.models.spec import tiny_chat
 from mage_jax.rollout.prompts import Prompt, encode_prompt
+from mage_jax.rollout.rehearsal import check_budgets, probe_game
 from mage_jax.rollout.replies import Listed
 from mage_jax.tokens.chat import ChatFormat, Codec
 from mage_jax.tokens.requests import allowed_tokens
-from mage_jax.tracking.metrics import play_metrics
+from mage_jax.tracking import play_metrics
 from tests.rollout.scripts import CODEC, KUHN, in_turn, matchup, play, text_of
 
 WORDING = Prompt("R", (("m1", "n1"), ("m2",)), "H", ("e1", "e2", "e3", "e4"), ("S",))

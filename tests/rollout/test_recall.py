@@ -6,14 +6,13 @@ import sys
 
 import pytest
 
-from mage_jax.config.sections.learning import CreditSettings
-from mage_jax.config.sections.prompts import PromptSettings
-from mage_jax.credit.advantages import assign_credit
+from mage_jax.config.settings import CreditSettings, PromptSettings
+from mage_jax.credit import assign_credit
 from mage_jax.forest import Forest
 from mage_jax.games.bandit import Bandit
 from mage_jax.rollout.contestants import NOBODY
 from mage_jax.rollout.records import Recollection
-from mage_jax.tracking.metrics import play_metrics
+from mage_jax.tracking import play_metrics
 from mage_jax.workdir.logs import transcript_line
 from tests.rollout.scripts import CODEC, dice, matchup, play, text_of
 

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 from mage_jax import Outcome, check_game
-from mage_jax.games import rewards
-from mage_jax.games.loading import load_game
+from mage_jax.games import episodes
 from mage_jax.games.openspiel.any_game import AnySpielGame
+from mage_jax.games.registry import load_game
 from mage_jax.rollout.contestants import MIRROR, NOBODY, Script
 from mage_jax.tokens.requests import Choice
 from tests.games import manual
@@ -31,7 +31,7 @@ def table(*opponents, **how):
 )
 def test_the_manuals_examples_conform(name, opponents, structure):
     check_game(manual.example(name), opponents)
-    assert rewards.structure(manual.example(name)) == structure
+    assert episodes.structure(manual.example(name)) == structure
 
 
 @pytest.mark.parametrize("seat", range(3))

@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 
 from mage_jax import RunError, UserError
-from mage_jax.config.sections.games import GameSettings
-from mage_jax.config.sections.prompts import PromptSettings
-from mage_jax.config.sections.rollout import RolloutSettings
+from mage_jax.config.settings import GameSettings, PromptSettings, RolloutSettings
 from mage_jax.rollout.contestants import NOBODY
 from mage_jax.rollout.worker import WorkerSetup
 from mage_jax.rollout.workers import GameWorkers

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from mage_jax.models.logits import FORBIDDEN
-from mage_jax.sampling.drawing import SamplingOptions, draw
+from mage_jax.models.products import FORBIDDEN
+from mage_jax.sampling.programs import SamplingOptions, draw
 
 DRAWS = 2000
 EVENLY = np.float32((np.arange(DRAWS) + 0.5) / DRAWS)

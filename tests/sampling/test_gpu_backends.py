@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from mage_jax.sampling.backends import gpu
-from mage_jax.sampling.backends.gathered import Gathered
-from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling import gpu
+from mage_jax.sampling.cache import Gathered
+from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from tests import toy
 from tests.sampling.test_sampler import RULES, assert_uncached, mixed_requests

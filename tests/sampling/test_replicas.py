@@ -10,7 +10,7 @@ from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import place
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import KNOWN
-from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from tests import toy
 from tests.commands import read_lines, train

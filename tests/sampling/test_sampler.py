@@ -8,10 +8,10 @@ import pytest
 
 from mage_jax import seeds
 from mage_jax.models import attention
-from mage_jax.sampling.backends import cpu, cpu_in_place, tpu
-from mage_jax.sampling.backends.gathered import Gathered
+from mage_jax.sampling import cpu, tpu
 from mage_jax.sampling.batches import Span, decode_batch, prefill_batches
-from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling.cache import Gathered
+from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.tokens.requests import Choice
 from tests import toy
@@ -76,14 +76,14 @@ def test_a_cpu_attends_in_place_like_plain_attention(group):
     inputs = (queries, cache, starts, context, mask)
     keys, values = np.split(cache[context[..., None] + starts], 2, axis=2)
     expected = attention.plain(queries[:, None], keys, values, mask[:, None])[:, 0]
-    program = cpu_in_place.attend.lower(*inputs).compile()
+    program = cpu.attend.lower(*inputs).compile()
     np.testing.assert_allclose(program(*inputs), expected, rtol=0, atol=1e-5)
     assert program.memory_analysis().temp_size_in_bytes < keys.nbytes / 2
 
 
 def test_attending_in_place_does_not_compute_the_queries_again_for_every_key():
     def attend(angles, *rest):
-        return cpu_in_place.attend(jax.numpy.sin(angles), *rest)
+        return cpu.attend(jax.numpy.sin(angles), *rest)
 
     context = np.arange(5 * 48).reshape(5, 48)
     arrays = (np.ones((5, 6, 64), np.float32), np.ones((1000, 64), np.float32))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mage_jax import RunError, seeds
-from mage_jax.sampling.drawing import SamplingOptions
+from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.tokens.requests import Choice, Forced, Free, Request
 from tests import toy

@@ -4,7 +4,7 @@ import re
 
 from rich.console import Console
 
-from mage_jax.tracking import display
+from mage_jax import tracking
 
 ROW = {"time/step": 2.0, "speed/tokens_per_second": 12345.6, "loss": math.nan, "entropy": 0.5}
 SCORES = {"score/episode_10": 3.0, "score/episode_1": 1.0, "score/episode_2": -2.0}
@@ -13,7 +13,7 @@ SCORES = {"score/episode_10": 3.0, "score/episode_1": 1.0, "score/episode_2": -2
 def shown(terminal):
     screen = io.StringIO()
     console = Console(file=screen, force_terminal=terminal, width=100, _environ={"TERM": "xterm"})
-    with display.progress(100, console) as show:
+    with tracking.progress(100, console) as show:
         show(9, ROW | SCORES)
         show(10, ROW | {"score/episode_1": 0.0})
     return screen.getvalue()

@@ -9,7 +9,7 @@ from unittest import mock
 
 from etils.epath import testing
 
-from mage_jax.workdir import lock, storage
+from mage_jax.workdir import storage
 
 
 @contextlib.contextmanager
@@ -54,7 +54,7 @@ def as_bucket(folder, lease_seconds):
     with (
         tempfile.TemporaryDirectory(dir=pathlib.Path(folder).parent) as staging,
         mock.patch.object(storage, "is_bucket", inside),
-        mock.patch.object(lock, "LEASE_SECONDS", lease_seconds),
+        mock.patch.object(storage, "LEASE_SECONDS", lease_seconds),
         mock.patch.multiple(pathlib.Path, **on_disk),
         testing.mock_epath(open=open_object, rename=refuse, replace=refuse),
     ):

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from mage_jax import UserError
-from mage_jax.config.checking import default_config, freeze, to_config
-from mage_jax.config.overrides import override
+from mage_jax.config.inputs import override
+from mage_jax.config.validation import default_config, freeze, to_config
 from mage_jax.models.architecture import KNOWN
 from mage_jax.models.spec import ModelSpec
-from mage_jax.session.resolving import for_playing
+from mage_jax.session.settings import for_playing
 from mage_jax.tokens.chat import ChatFormat
 from mage_jax.workdir import logs, storage
 from mage_jax.workdir.layout import Workdir

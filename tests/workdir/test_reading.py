@@ -10,9 +10,8 @@ import pytest
 
 from mage_jax import RunError
 from mage_jax.config.settings import Settings
-from mage_jax.population.membership import Population
-from mage_jax.workdir import reading
-from mage_jax.workdir.checkpoints import CheckpointStore
+from mage_jax.population.pool import Population
+from mage_jax.workdir.checkpoints import CheckpointStore, read_weights, saved_steps
 from mage_jax.workdir.layout import Workdir
 
 
@@ -35,7 +34,7 @@ def take_step(tmp_path):
 def step_read(folder):
     where = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     layout = dict.fromkeys("abc", jax.ShapeDtypeStruct((4,), np.float32, sharding=where))
-    (step,) = np.unique(jax.tree.leaves(reading.read_weights(Workdir(folder), layout)[0]))
+    (step,) = np.unique(jax.tree.leaves(read_weights(Workdir(folder), layout)[0]))
     return step
 
 
@@ -67,11 +66,11 @@ def test_a_listing_that_misses_both_the_old_and_the_new_is_made_again(
         return []
 
     monkeypatch.setattr(CheckpointStore, "steps", between_two)
-    assert reading.saved_steps(Workdir(tmp_path).checkpoints) == [2]
+    assert saved_steps(Workdir(tmp_path).checkpoints) == [2]
 
 
 def test_a_reader_that_never_catches_up_says_what_to_change(tmp_path, take_step, monkeypatch):
-    monkeypatch.setattr(reading, "_TRIES", 2)
+    monkeypatch.setattr("mage_jax.workdir.checkpoints._TRIES", 2)
     overtake(monkeypatch, take_step, times=2)
     with pytest.raises(RunError, match=r"higher checkpoint\.keep"):
         step_read(tmp_path)

@@ -3,21 +3,28 @@
 import abc
 import contextlib
 import copy
+import dataclasses
 import importlib
+import itertools
+import math
 import random
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from mage_jax.errors import UserError, origin, unknown
-from mage_jax.games.adapters import spaces, texts
-from mage_jax.games.adapters.global_random import SEEDS, GlobalRandom
-from mage_jax.games.adapters.libraries import check_offline, import_library
+from mage_jax.games.adapters import libraries
+from mage_jax.games.adapters.libraries import SEEDS, GlobalRandom, check_offline, import_library
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
 
 _GEM_FAMILIES = ("game:", "rg:", "math:", "code:", "qa:", "logic:", "eval:")
 _GEM_END = "<｜TERMINAL_STATE｜>"
 _DEFAULT_TURNS = 100
+_MOST_LISTED, _MOST_NUMBERS = 1024, 1024
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?", re.IGNORECASE)
 
 
 class GymnasiumGame(Game):
@@ -44,7 +51,7 @@ class GymnasiumGame(Game):
     ) -> None:
         name, gem = str(name), sys.modules.get("gem.envs.registration")
         is_gem = name.startswith(_GEM_FAMILIES) or (gem and name in gem.ENV_REGISTRY)
-        listed, arguments = texts.read_actions(actions), texts.read_arguments(arguments)
+        listed, arguments = libraries.read_actions(actions), libraries.read_arguments(arguments)
         try:
             self._kind = (_Gem if is_gem else _Gymnasium)(name, arguments, listed, allow_network)
             self.start(0, False).close()
@@ -54,7 +61,7 @@ class GymnasiumGame(Game):
             raise UserError(f"Cannot start '{name}'. {origin(error)}") from error
         self.rules = "\n".join(filter(None, [str(rules) or self._kind.title, self._kind.hint]))
         limit = self._kind.turns if max_turns is None else max_turns
-        self.max_turns = texts.read_count("max_turns", limit)
+        self.max_turns = libraries.read_count("max_turns", limit)
 
     def start(self, seed: int, held_out: bool) -> Episode:
         return _Episode(self._kind, seed % SEEDS)
@@ -105,7 +112,7 @@ class _Gymnasium(_Kind):
         check_offline(name, self._library.registry[self._name].entry_point, allow_network)
         self._arguments = {"disable_env_checker": True} | arguments
         with contextlib.closing(self.make()) as env:
-            self._actions = spaces.describe(self._library.spaces, env.action_space, names)
+            self._actions = describe(self._library.spaces, env.action_space, names)
             self.turns = env.spec.max_episode_steps or _DEFAULT_TURNS
             if env.spec.reward_threshold is not None:
                 self.solved = env.spec.reward_threshold
@@ -119,18 +126,18 @@ class _Gymnasium(_Kind):
         return copy.copy(self._actions.parse(text))
 
     def view(self, events: tuple[str, ...], observation: Any, info: Mapping[str, Any]) -> View:
-        seen, actions = spaces.spell(observation), tuple(self._actions.listed)
+        seen, actions = spell(observation), tuple(self._actions.listed)
         mask = info.get("action_mask", ())
         if len(mask) == len(actions) and any(mask):
             actions = tuple(action for action, legal in zip(actions, mask, strict=True) if legal)
         events += (seen if isinstance(observation, str) else f"You see {seen}.",)
-        anchor = texts.anchor_of(events, "") if isinstance(observation, str) else seen
+        anchor = libraries.anchor_of(events, "") if isinstance(observation, str) else seen
         return View(events, "", actions, anchor)
 
     def sample(self, env: Any, seed: int) -> str | None:
         space = copy.deepcopy(self._actions.space)
         space.seed(seed)
-        return spaces.spell(space.sample())
+        return spell(space.sample())
 
 
 class _Gem(_Kind):
@@ -147,9 +154,9 @@ class _Gem(_Kind):
         self._name, self._arguments, self._actions = name, arguments, actions
         with GlobalRandom(0).lent():
             env = self.make()
-            openings = [str(env.reset(seed)[0]) for seed in range(texts.SAMPLED_OPENINGS)]
+            openings = [str(env.reset(seed)[0]) for seed in range(libraries.SAMPLED_OPENINGS)]
         self.title = f"The task is {name}."
-        self.hint = texts.shared_passage(openings)
+        self.hint = libraries.shared_passage(openings)
         self.turns = max(getattr(env, "max_turns", None) or 0, _DEFAULT_TURNS)
 
     def make(self) -> Any:
@@ -160,10 +167,10 @@ class _Gem(_Kind):
 
     def view(self, events: tuple[str, ...], observation: Any, info: Mapping[str, Any]) -> View:
         text = str(observation).replace(_GEM_END, "").strip("\n")
-        text = text if events else texts.without_passage(text, self.hint)
+        text = text if events else libraries.without_passage(text, self.hint)
         events += (text,) if text else ()
         situation = str(info.get("suffix", "")).strip("\n")
-        return View(events, situation, self._actions, texts.anchor_of(events, situation))
+        return View(events, situation, self._actions, libraries.anchor_of(events, situation))
 
     def sample(self, env: Any, seed: int) -> str | None:
         with GlobalRandom(seed).lent(), contextlib.suppress(NotImplementedError):
@@ -213,3 +220,91 @@ class _Episode(Episode):
     def close(self) -> None:
         if hasattr(self._env, "close"):
             self._env.close()
+
+
+def spell(value: Any) -> str:
+    """An observation or an action, with four significant digits to a float."""
+    if isinstance(value, np.ndarray | np.generic):
+        if value.size > _MOST_NUMBERS:
+            raise UserError(f"An observation of shape {value.shape} is too large to show as text.")
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}: {spell(part)}" for key, part in value.items())
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(spell, value))}]"
+    return f"{value + 0:.4g}" if isinstance(value, float) else str(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class ActionSpace:
+    """How the actions of `space` are written.
+
+    Attributes:
+      listed: Each action by its text, or nothing if they are open.
+      hint: Tells the model what to write.
+    """
+
+    space: Any
+    listed: Mapping[str, Any]
+    hint: str
+
+    def parse(self, text: str) -> Any:
+        """The action that is written `text`, or `IllegalAction`."""
+        if self.listed:
+            if text not in self.listed:
+                raise IllegalAction(text)
+            return self.listed[text]
+        action: Any = text
+        if self.space.shape is not None:
+            numbers = np.array([float(each) for each in _NUMBER.findall(text)])
+            whole = np.issubdtype(self.space.dtype, np.integer)
+            if numbers.size != math.prod(self.space.shape) or (whole and any(numbers % 1)):
+                raise IllegalAction(text)
+            with np.errstate(all="ignore"):  # What overflows is then outside the space.
+                action = numbers.reshape(self.space.shape).astype(self.space.dtype)
+        if not self.space.contains(action):
+            raise IllegalAction(text)
+        return action
+
+
+def describe(spaces: Any, space: Any, names: tuple[str, ...]) -> ActionSpace:
+    """Lists the actions of a small discrete `space`, under `names` if there are any.
+
+    Args:
+      spaces: The module `gymnasium.spaces`.
+    """
+    if values := _every_action(spaces, space):
+        if names and len(names) != len(values):
+            raise UserError(f"The option actions has {len(names)} names for {len(values)} actions.")
+        listed = dict(zip(names or map(spell, values), values, strict=True))
+        return ActionSpace(space, listed, f"The actions are {', '.join(listed)}.")
+    if isinstance(space, spaces.Text):
+        described = ActionSpace(space, {}, "An action is text.")
+    elif isinstance(space, spaces.Box):
+        bounds = f"from {spell(space.low.ravel())} to {spell(space.high.ravel())}"
+        described = ActionSpace(space, {}, f"An action is a list of numbers, {bounds}.")
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        described = ActionSpace(space, {}, f"An action is whole numbers in {space}.")
+    else:
+        raise UserError(f"Actions in {space} cannot be written as text. Flatten them in a wrapper.")
+    try:
+        return dataclasses.replace(
+            described, listed={name: described.parse(name) for name in names}
+        )
+    except IllegalAction as error:
+        raise UserError(f"The option actions has '{error}', which is not in {space}.") from None
+
+
+def _every_action(spaces: Any, space: Any) -> list[Any]:
+    """The actions of a discrete space, or none if it is not one or has too many."""
+    if isinstance(space, spaces.Discrete) and space.n <= _MOST_LISTED:
+        return list(range(space.start, space.start + space.n))
+    if isinstance(space, spaces.MultiDiscrete):
+        parts = list(map(range, space.start.ravel(), (space.start + space.nvec).ravel()))
+    elif isinstance(space, spaces.MultiBinary):
+        parts = [range(2)] * math.prod(space.shape)
+    else:
+        return []
+    if math.prod(map(len, parts)) > _MOST_LISTED:
+        return []
+    return [np.array(each, space.dtype).reshape(space.shape) for each in itertools.product(*parts)]

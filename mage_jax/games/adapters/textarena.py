@@ -3,14 +3,13 @@
 import copy
 import itertools
 import random
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mage_jax.errors import UserError, origin, unknown
-from mage_jax.games.adapters import texts
-from mage_jax.games.adapters.global_random import SEEDS, GlobalRandom
-from mage_jax.games.adapters.guessing import guesses
-from mage_jax.games.adapters.libraries import check_offline, import_library
+from mage_jax.games.adapters import libraries
+from mage_jax.games.adapters.libraries import SEEDS, GlobalRandom, check_offline, import_library
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
 
 _LIKELIEST_SEATS = (2, 1, *range(3, 16))
@@ -19,6 +18,9 @@ _SHOWING_ONE_BOARD = (
     "GameBoardObservationWrapper",
     "GameMessagesAndCurrentBoardObservationWrapper",
 )
+_BRACKETED = re.compile(r"\[[^\[\]\n]{1,60}\]")
+_OFFER = re.compile(r"(?:available|valid|legal|possible) (?:move|action)s?\b", re.IGNORECASE)
+_NUMBER = re.compile(r"\d+|<\w+>|\b(?:[XNrc]|row|col|column|number|amount)\b")  # Or its place.
 
 
 class TextArenaGame(Game):
@@ -50,19 +52,19 @@ class TextArenaGame(Game):
             raise unknown("TextArena game", self.name, registry)
         check_offline(self.name, registry[self.name].entry_point, allow_network)
         self.may_try_moves = not allow_network  # Each try might be a paid call to a judge.
-        self.actions = texts.read_actions(actions)
-        self.max_turns = texts.read_count("max_turns", max_turns)
-        self._arguments = texts.read_arguments(arguments)
+        self.actions = libraries.read_actions(actions)
+        self.max_turns = libraries.read_count("max_turns", max_turns)
+        self._arguments = libraries.read_arguments(arguments)
         # TextArena's version for training says whether a board makes the earlier ones needless.
         wrappers = registry.get(f"{self.name}-train", registry[self.name]).default_wrappers or ()
         self.replaces_boards = any(each.__name__ in _SHOWING_ONE_BOARD for each in wrappers)
         self.seats = self._first_that_starts(
-            _LIKELIEST_SEATS if seats is None else [texts.read_count("seats", seats)]
+            _LIKELIEST_SEATS if seats is None else [libraries.read_count("seats", seats)]
         )
         self.passage = ""
-        samples = [self.start(seed, False) for seed in range(texts.SAMPLED_OPENINGS)]
+        samples = [self.start(seed, False) for seed in range(libraries.SAMPLED_OPENINGS)]
         firsts = (each.view(seat).events[:1] for each in samples for seat in range(self.seats))
-        self.passage = texts.shared_passage(["".join(first) for first in firsts])
+        self.passage = libraries.shared_passage(["".join(first) for first in firsts])
         self.rules = self.passage or f"The game is {self.name}. Its first message explains it."
 
     def start(self, seed: int, held_out: bool) -> Episode:
@@ -120,7 +122,7 @@ class _Episode(Episode):
         if seat not in self._views:
             events, board = self._events[seat], self._boards[seat]
             actions = self._game.actions if seat == self._mover else ()
-            self._views[seat] = View(events, board, actions, texts.anchor_of(events, board))
+            self._views[seat] = View(events, board, actions, libraries.anchor_of(events, board))
         return self._views[seat]
 
     def play(self, action: str) -> None:
@@ -192,7 +194,7 @@ class _Episode(Episode):
                 who = self._bare.state.role_mapping.get(sender, f"Player {sender}")
                 text = f"[{who}] " + "\n  | ".join(text.splitlines())
             elif not self._events[seat]:
-                text = texts.without_passage(text, self._game.passage) or "The game begins."
+                text = libraries.without_passage(text, self._game.passage) or "The game begins."
             if text.strip():
                 self._events[seat] += (text,)
         self._boards[seat] = boards[-1] if boards else self._boards[seat]
@@ -209,3 +211,21 @@ def _step(env: Any, action: str) -> tuple[bool, bool]:
     done, _ = env.step(action)
     punished = details["invalid_move"] and (not marked or state.turn == turn)
     return bool(done), bool(punished or getattr(state, "error_count", 0))
+
+
+def guesses(rules: str, view: View, rng: random.Random) -> Iterator[str]:
+    """Endless guesses: the moves on offer if there is such a list, and then the examples of the
+    rules and recent messages, often with other numbers."""
+    latest = view.situation or "".join(view.events[-1:])
+    if offer := _OFFER.search(latest):
+        offered = _BRACKETED.findall(latest, offer.end())
+        yield from rng.sample(offered, min(len(offered), 3))
+    text = "\n".join([rules, *view.events[:1], *view.events[-3:], view.situation])
+    examples = list(dict.fromkeys(_BRACKETED.findall(text))) or ["[1]"]
+
+    def another(number: re.Match[str]) -> str:
+        return str(rng.randint(0, max(4, 2 * int(number[0])) if number[0].isdecimal() else 5))
+
+    while True:
+        example = rng.choice(examples)
+        yield _NUMBER.sub(another, example) if rng.random() < 0.75 else example

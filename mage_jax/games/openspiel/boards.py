@@ -1,11 +1,13 @@
-"""The words shared by games in which two seats take turns to put marks on a board."""
+"""Games in which two seats take turns to put marks on a board."""
 
 from collections.abc import Sequence
 
 import pyspiel
 
+from mage_jax.errors import unknown
 from mage_jax.games.openspiel.base import SpielGame
-from mage_jax.games.protocol import IllegalAction, View
+from mage_jax.games.openspiel.opponents import FixedOrder, TreeSearch
+from mage_jax.games.protocol import IllegalAction, Opponent, View
 
 # Each seat sees its own marks as X, so that what is learned in one seat holds in the other. The
 # spaces keep a tokenizer from merging neighbouring cells.
@@ -14,6 +16,7 @@ _MARKS = (
     str.maketrans({"x": "O ", "o": "X ", ".": "_ "}),
 )
 _RESULTS = {1: "You win.", 0: "It is a draw.", -1: "You lose."}
+_COLUMNS = "1234567"
 
 
 class BoardGame(SpielGame):
@@ -46,3 +49,25 @@ class BoardGame(SpielGame):
             events.append(_RESULTS[state.player_return(seat)])
         board = str(state).translate(_MARKS[seat]).replace(" \n", "\n").rstrip()
         return View(tuple(events), board, self.actions(state, seat), board)
+
+
+class ConnectFour(BoardGame):
+    """Score is +1, 0 or −1, and reward is ten times that."""
+
+    rules = (
+        "Connect Four, with 6 rows and 7 columns. You are X and they are O. Take turns to drop a "
+        "piece into a column, where it falls to the lowest free cell. Four in a row, column or "
+        "diagonal wins. A move is the number of a column, from 1 on the left to 7 on the right."
+    )
+    max_turns = 28  # A full board takes 21.
+
+    def __init__(self) -> None:
+        super().__init__(pyspiel.load_game("connect_four"), _COLUMNS)
+
+    def opponent(self, name: str) -> Opponent:
+        family, _, argument = name.partition(":")
+        if family == "mcts":
+            return TreeSearch.parse(argument)
+        if family == "order":
+            return FixedOrder.parse(argument, digits=_COLUMNS)
+        raise unknown("Connect Four opponent", name, ["mcts:N", "order:4352617", "random"])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mage_jax.errors import UserError
 from mage_jax.games import tasks
-from mage_jax.games.sokoban.level import Level
+from mage_jax.games.sokoban.levels import Level
 
 _MAX_MEGABYTES = 16
 _MAX_LEVELS = 100_000

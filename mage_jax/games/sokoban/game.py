@@ -7,8 +7,15 @@ from mage_jax import paths
 from mage_jax.errors import UserError
 from mage_jax.games import tasks
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
-from mage_jax.games.sokoban import files, generator, solver
-from mage_jax.games.sokoban.level import DIRECTIONS, Level
+from mage_jax.games.sokoban import files
+from mage_jax.games.sokoban.levels import (
+    DIRECTIONS,
+    Level,
+    Recipe,
+    generate,
+    is_feasible,
+    is_hopeless,
+)
 
 _MOVE = -0.1
 _BOX_ON_TARGET = 1.0
@@ -40,7 +47,7 @@ class Sokoban(Game):
         levels: str = "",
         evaluation_levels: str = "",
     ) -> None:
-        self._recipe = generator.Recipe(
+        self._recipe = Recipe(
             size=tasks.check_integer("size", size, 5, 10),
             boxes=tasks.check_integer("boxes", boxes, 1, 4),
             max_solution=tasks.check_integer("max_solution", max_solution, 1, 100),
@@ -74,7 +81,7 @@ class Sokoban(Game):
     def level(self, seed: int, held_out: bool) -> Level:
         """The level that `start` plays."""
         if self._from_files is None:
-            return generator.generate(self._recipe, seed, held_out)
+            return generate(self._recipe, seed, held_out)
         levels = self._from_files[held_out]
         return levels[seed % len(levels)]
 
@@ -100,13 +107,13 @@ def _read_splits(levels: str, evaluation_levels: str) -> tuple[list[Level], list
     return training, list(held_out)
 
 
-def _check_recipe(recipe: generator.Recipe, moves_per_episode: int) -> None:
+def _check_recipe(recipe: Recipe, moves_per_episode: int) -> None:
     if recipe.max_solution > moves_per_episode:
         raise UserError(
             f"A level may need max_solution={recipe.max_solution} moves, but an episode has only "
             f"max_turns × moves_per_turn = {moves_per_episode}. Change one of these game.options."
         )
-    if not all(generator.is_feasible(recipe, held_out) for held_out in (False, True)):
+    if not all(is_feasible(recipe, held_out) for held_out in (False, True)):
         raise UserError(
             f"Found no Sokoban level with size={recipe.size}, boxes={recipe.boxes} and a shortest "
             f"solution of {recipe.min_solution} to {recipe.max_solution} moves. "
@@ -157,7 +164,7 @@ class _Attempt(Episode):
         if gained:
             sentences.append("It lands on a target." if gained > 0 else "It leaves a target.")
         # A walk can be undone, so only a push can lose the level.
-        self._over = after.solved or solver.is_hopeless(after)
+        self._over = after.solved or is_hopeless(after)
         if self._over:
             sentences.append("You win." if after.solved else "No solution is left. You lose.")
         return sentences

@@ -1,20 +1,139 @@
-"""WebShop's options, tasks and rewards."""
+"""WebShop's options, a shopper's goals, and the score for a purchase."""
 
+import dataclasses
+import itertools
+import math
 import random
 import re
+from collections.abc import Iterable
 
 from mage_jax.errors import UserError
 from mage_jax.games import tasks
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
-from mage_jax.games.webshop import catalogue, pages, scoring
-from mage_jax.games.webshop.goals import Goal, goals_of
-from mage_jax.games.webshop.search import Index
+from mage_jax.games.webshop import catalogue, pages
+from mage_jax.games.webshop.catalogue import Index, Product, words
 
+_PRICE_STEPS = range(10, 1000, 10)
+_MAX_COMBINATIONS = 100_000
+# WebShop reads an option as the first of these that it contains, if any.
+_COLOURS = """
+    alabaster apricot aqua ash asphalt azure banana beige black blue blush bordeaux bronze brown
+    burgundy camel camo caramel champagne charcoal cheetah chestnut chocolate christmas coffee
+    cognac copper coral cranberry cream crystal dark denim eggplant elephant espresso fuchsia gold
+    granite grape graphite grass gray green grey heather indigo ivory ivy khaki lavender lemon
+    leopard light lilac lime magenta maroon mauve merlot midnight mint mocha multicolor mushroom
+    mustard natural navy nude olive orange peach pewter pink plum purple rainbow red rose royal
+    rust sand sapphire seashell silver skull slate steel stone stonewash sunflower tan taupe teal
+    tiger turquoise violet walnut wheat white wine yellow
+""".split()  # noqa: SIM905
 _SUCCESS = 10.0
 _HITS = 50
 _MAX_QUERY_CHARACTERS = 1000
 
 _ACTION = re.compile(r"(search|click) ?\[ ?(.*?) ?\]")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Goal:
+    """What a shopper wants.
+
+    Attributes:
+      product: The product that the goal was made from. Others can meet it too.
+      options: The name and the wanted value of each of that product's options.
+    """
+
+    product: Product
+    options: tuple[tuple[str, str], ...]
+    price_cap: float
+
+    @property
+    def description(self) -> str:
+        """The instruction without its price."""
+        options = ", and ".join(f"{name}: {value}" for name, value in self.options)
+        return self.product.instruction + (f" with {options}" if options else "")
+
+    @property
+    def instruction(self) -> str:
+        if math.isinf(self.price_cap):
+            return self.description
+        return f"{self.description}, and price lower than {self.price_cap:.2f} dollars"
+
+
+def goals_of(product: Product) -> list[Goal]:
+    if not product.instruction:
+        return []
+    choices = [[(name, value) for value in values] for name, values in product.options]
+    if math.prod(map(len, choices)) > _MAX_COMBINATIONS:
+        raise UserError(
+            f"The options of the WebShop product '{product.asin}' have over "
+            f"{_MAX_COMBINATIONS:,} combinations. Remove some of them, or its instruction."
+        )
+    price_cap = _price_cap(product)
+    return [Goal(product, options, price_cap) for options in itertools.product(*choices)]
+
+
+def _price_cap(product: Product) -> float:
+    """The higher of two of the four steps above the price. The dearest products have no cap."""
+    steps = [step for step in _PRICE_STEPS if step > product.price][:4]
+    if len(steps) < 2:
+        return math.inf
+    return max(random.Random(f"cap {product.asin}").sample(steps, 2))
+
+
+def score_purchase(goal: Goal, bought: Product, chosen: Iterable[str]) -> float:
+    """type factor × (attributes met + options met + price met) / (attributes + options + 1).
+
+    Args:
+      chosen: The values of the options that the agent picked.
+    """
+    # Both sides are read as colours. Reading only one makes some goals impossible to meet.
+    chosen = [_as_colour(value) for value in chosen]
+    met = [
+        *(_has(bought, attribute) for attribute in goal.product.instruction_attributes),
+        *(_matches(_as_colour(value), chosen) for _, value in goal.options),
+        bought.price <= goal.price_cap,
+    ]
+    return _type_factor(goal.product, bought) * sum(met) / len(met)
+
+
+def _has(product: Product, attribute: str) -> bool:
+    texts = product.title, " ".join(product.bullets), product.description
+    return _matches(attribute, product.attributes) or any(
+        attribute.lower() in text.lower() for text in texts
+    )
+
+
+def _matches(wanted: str, candidates: Iterable[str]) -> bool:
+    from rapidfuzz import fuzz, utils  # Optional, so that its absence can be explained first.
+
+    # The ratio ignores punctuation, and so is 0 for equal texts that hold nothing else.
+    return any(
+        wanted == candidate
+        or round(fuzz.token_set_ratio(wanted, candidate, processor=utils.default_process)) > 85
+        for candidate in candidates
+    )
+
+
+def _as_colour(value: str) -> str:
+    return next((colour for colour in _COLOURS if colour in value), value)
+
+
+def _type_factor(wanted: Product, bought: Product) -> float:
+    """How far `bought` is the right kind of thing.
+
+    The original compares the titles' nouns, as spaCy tags them. This compares all their words but
+    stop words, which needs no model.
+    """
+    wanted_words = words(wanted.title)
+    shared = set(wanted_words).intersection(words(bought.title))
+    overlap = len(shared) / len(wanted_words) if wanted_words else 0.2
+    if overlap == 0:
+        return 0.0
+    if overlap < 0.1:
+        return 0.1
+    same_query = wanted.query != "" and wanted.query == bought.query
+    related = same_query or len(wanted.categories & bought.categories) >= 2 or overlap > 0.2
+    return 1.0 if related else 0.5
 
 
 class WebShop(Game):
@@ -62,7 +181,7 @@ class WebShop(Game):
 
 
 def _can_be_met(goal: Goal) -> bool:
-    return scoring.score(goal, goal.product, [value for _, value in goal.options]) == 1
+    return score_purchase(goal, goal.product, [value for _, value in goal.options]) == 1
 
 
 class _Visit(Episode):
@@ -93,7 +212,7 @@ class _Visit(Episode):
         self._page, event = link.page, link.event
         if isinstance(link.page, pages.Receipt):
             item = link.page.item
-            score = scoring.score(self._goal, item.product, [value for _, value in item.chosen])
+            score = score_purchase(self._goal, item.product, [value for _, value in item.chosen])
             self._outcome = Outcome(_SUCCESS * (score == 1), score, score == 1)
             event += f" It scores {score:.2f}. You {'win' if score == 1 else 'lose'}."
         self._events += (event,)

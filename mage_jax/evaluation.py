@@ -1,0 +1,119 @@
+"""Scores a checkpoint, an untrained model or a scripted policy, for `eval` and in training."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from mage_jax.config import mixture
+from mage_jax.config.settings import ModelSettings
+from mage_jax.devices import hosts
+from mage_jax.errors import UserError
+from mage_jax.population.pool import evaluated_opponents, fixed_part, parse_pool
+from mage_jax.rollout.contestants import (
+    AGENT,
+    Contestant,
+    Endpoint,
+    LanguageModel,
+    Model,
+    Script,
+    parse_contestant,
+)
+from mage_jax.rollout.endpoints import ApiUsage
+from mage_jax.rollout.records import Matchup, MetaEpisode
+from mage_jax.scores.results import Evaluation
+from mage_jax.scores.summary import score
+from mage_jax.session.runner import RolloutRunner
+from mage_jax.session.session import Session, open_session
+from mage_jax.session.settings import check_scripts
+from mage_jax.workdir import logs, storage
+
+
+def evaluate(
+    workdir: str | os.PathLike | None = None,
+    *,
+    config: ConfigDict | None = None,
+    step: int | None = None,
+    policy: str | None = None,
+    transcripts: str | os.PathLike | None = None,
+) -> Evaluation:
+    """Scores the run in `workdir`, or with only a `config`, that config's untrained model.
+
+    Args:
+      workdir: The run's folder or `gs://` URL.
+      config: With a `workdir`, replaces the run's own: for other opponents or more episodes.
+      step: The checkpoint or snapshot to score, rather than the newest checkpoint.
+      policy: A scripted policy or `api:MODEL`, to score in place of the model.
+      transcripts: A new file in which to save the meta-episodes, one on each line.
+    """
+    if step is not None and workdir is None:
+        raise UserError("A step names a checkpoint, so it needs a work directory.")
+    file = None if transcripts is None else _new_file(transcripts)
+    agent = AGENT if policy is None else _parse_policy(policy)
+    session = open_session(config, workdir)
+    opponents = (evaluated_opponents(each) for each in mixture.split(session.settings).values())
+    contestants = [agent, *itertools.chain.from_iterable(opponents)]
+    if not any(isinstance(each, LanguageModel) for each in contestants):  # Don't fetch a model.
+        session = Session(dataclasses.replace(session.settings, model=ModelSettings()))
+    for each in session.games.values():
+        check_scripts(each.game, [agent])
+    needs_weights = any(isinstance(each, Model) for each in contestants)
+    trained = session.read_trained(step)[0] if needs_weights else None
+    lines: list[str] = []
+
+    def record(played: Sequence[MetaEpisode]) -> None:
+        if file:
+            lines.extend(logs.transcript_line(meta, session.codec) for meta in played)
+            storage.write(file, "".join(lines))
+
+    with session.runner() as runner:
+        return score_agent(session, runner, trained, agent, record=record)
+
+
+def _parse_policy(name: str) -> Contestant:
+    """A model behind an API, or else a script."""
+    named = parse_contestant(name)
+    return named if isinstance(named, Endpoint) else Script(name)
+
+
+def _new_file(location: str | os.PathLike) -> epath.Path:
+    if (file := storage.resolve(location)).exists():
+        raise UserError(f"{file} exists already. Choose a new file for the transcripts.")
+    return file
+
+
+def score_agent(
+    session: Session,
+    runner: RolloutRunner,
+    trained: Any,
+    agent: Contestant = AGENT,
+    absent: Collection[Contestant] = (),
+    record: Callable[[Sequence[MetaEpisode]], None] = lambda played: None,
+) -> Evaluation:
+    """Plays each game's fixed pool, and its held-out opponents that are not `absent`."""
+
+    def score_game(label: str) -> Evaluation:
+        game, settings = session.games[label].game, session.games[label].settings
+        opponents = [each for each in evaluated_opponents(settings) if each not in absent]
+        policies = session.policies.load([agent, *opponents], trained)
+
+        def play(matchups: Sequence[Matchup]) -> list[MetaEpisode]:
+            if label:
+                matchups = [dataclasses.replace(each, game=label) for each in matchups]
+            return runner.play(matchups, policies, session.eval_options)
+
+        pool = fixed_part(parse_pool(settings.population.opponents))
+        return score(play, settings, game, agent, pool, opponents, record)
+
+    games = {label: score_game(label) for label in session.games}
+    usage = api_usage(runner)
+    return dataclasses.replace(games.pop(""), games=games, api_usage=usage if usage.calls else None)
+
+
+def api_usage(runner: RolloutRunner) -> ApiUsage:
+    """What all hosts have used of models behind an API since this was last called."""
+    return sum(hosts.all_gather(runner.workers.endpoints.report_usage()), ApiUsage())

@@ -1,1 +1,0 @@
-"""ALFWorld in text form, played by the `alfworld` and `textworld` packages."""

@@ -1,1 +1,0 @@
-"""The ways to hold the KV cache. Each is a `cache.CacheBackend`, and `choosing` picks one."""

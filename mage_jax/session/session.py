@@ -1,0 +1,201 @@
+"""The one way in: every command opens a `Session` on a config, a run or both."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeVar
+
+import jax
+from ml_collections import ConfigDict
+
+from mage_jax.config.settings import DEFAULT, Settings
+from mage_jax.config.validation import freeze
+from mage_jax.devices import hosts, kernels, memory
+from mage_jax.devices.placement import Placement, place
+from mage_jax.devices.startup import start_up
+from mage_jax.errors import UserError
+from mage_jax.games.protocol import Game
+from mage_jax.games.registry import LoadedGame
+from mage_jax.models.hub import ModelFiles
+from mage_jax.models.spec import ModelSpec
+from mage_jax.population.pool import Population
+from mage_jax.rollout.contestants import AGENT, Contestant
+from mage_jax.rollout.endpoints import Endpoints
+from mage_jax.rollout.players import Playing
+from mage_jax.rollout.prompts import Prompter
+from mage_jax.rollout.records import ChatRequest
+from mage_jax.rollout.replies import ReplyFormat, reply_format
+from mage_jax.rollout.worker import WorkerSetup, collecting_rarely
+from mage_jax.rollout.workers import GameWorkers
+from mage_jax.sampling.programs import SamplingOptions
+from mage_jax.sampling.sampler import Sampler
+from mage_jax.session import sources
+from mage_jax.session.runner import RolloutRunner
+from mage_jax.session.settings import (
+    check_lengths,
+    check_scripts,
+    for_playing,
+    for_training,
+    load_games,
+)
+from mage_jax.session.weights import ModelWeights, Policies, make_spec
+from mage_jax.tokens.chat import Codec
+from mage_jax.workdir import storage
+from mage_jax.workdir.checkpoints import read_weights
+from mage_jax.workdir.layout import Workdir
+
+Purpose = Literal["train", "play", "plan"]
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Session:
+    """Resolved settings, and what they name. Each part is loaded and checked on first use.
+
+    Attributes:
+      stored_spec: The model's spec as the run in `workdir` stored it, if that is to be used.
+    """
+
+    settings: Settings
+    workdir: Workdir | None = None
+    purpose: Purpose = "play"
+    stored_spec: ModelSpec | None = None
+
+    @functools.cached_property
+    def games(self) -> dict[str, LoadedGame]:
+        """By their labels in `game.mixture`, after the main game, whose label is empty."""
+        return load_games(self.settings)
+
+    @property
+    def game(self) -> Game:
+        """The main game."""
+        return self.games[""].game
+
+    @functools.cached_property
+    def files(self) -> ModelFiles:
+        return sources.files_of(self.settings.model, self.stored_spec)
+
+    @functools.cached_property
+    def spec(self) -> ModelSpec:
+        spec = self.stored_spec or make_spec(self.settings, self.games, self.files)
+        if self.settings.prompts.system not in ("", DEFAULT) and not spec.chat.around_system:
+            # Runs of the first release stored only the template around a user message.
+            around = make_spec(self.settings, self.games, self.files).chat.around_system
+            spec = dataclasses.replace(
+                spec, chat=dataclasses.replace(spec.chat, around_system=around)
+            )
+        return spec
+
+    @functools.cached_property
+    def codec(self) -> Codec:
+        codec = Codec(self.spec.chat)
+        check_lengths(self.settings, self.games, self.spec, codec)
+        return codec
+
+    @functools.cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.game, self.settings.rollout, self.settings.prompts)
+
+    @functools.cached_property
+    def replies(self) -> ReplyFormat:
+        return reply_format(self.settings.rollout, self.codec)
+
+    @functools.cached_property
+    def placement(self) -> Placement:
+        settings, architecture = self.settings, self.spec.architecture
+        stop_tokens = self.codec.stop_tokens  # Checks the config before JAX looks for devices.
+        if self.purpose == "play":
+            settings = memory.with_cache_that_fits(settings, architecture)
+        placement = place(settings, architecture, stop_tokens, jax.devices(), jax.local_devices())
+        return kernels.make_ready(placement, training=self.purpose == "train")
+
+    @functools.cached_property
+    def weights(self) -> ModelWeights:
+        return ModelWeights(self.settings, self.files, self.codec, self.placement)
+
+    @functools.cached_property
+    def policies(self) -> Policies:
+        return Policies(self.settings, self.games, self.spec, self.weights, self.workdir)
+
+    @property
+    def eval_options(self) -> SamplingOptions:
+        """How evaluation samples."""
+        evaluation = self.settings.eval
+        return SamplingOptions(evaluation.temperature, evaluation.top_k, evaluation.top_p)
+
+    def read_trained(self, step: int | None = None) -> tuple[Any, Population]:
+        """The run's trained weights and population after `step`; with no run, untrained ones."""
+        if not self.workdir:
+            return self.weights.untrained(), Population()
+        return read_weights(self.workdir, self.weights.trained_layout(), step)
+
+    def make_sampler(self) -> Sampler:
+        return Sampler(self.placement.sampler, self.weights.writable, self.codec)
+
+    @contextlib.contextmanager
+    def runner(self, stop: hosts.StopRequest | None = None) -> Iterator[RolloutRunner]:
+        """Starts this host's game workers and sampler, and ends the workers afterwards."""
+        settings = self.settings
+        mixture = {label: each.settings.game for label, each in self.games.items() if label}
+        chat = self.spec.chat
+        setup = WorkerSetup(settings.game, settings.rollout, settings.prompts, chat, mixture)
+        with contextlib.closing(GameWorkers(setup, settings.api)) as workers, collecting_rarely():
+            yield RolloutRunner(workers, self.make_sampler(), stop or hosts.StopRequest())
+
+
+def open_session(
+    config: ConfigDict | None, location: str | os.PathLike | None, purpose: Purpose = "play"
+) -> Session:
+    """Prepares the process, and resolves the settings. It loads nothing and writes nothing.
+
+    Args:
+      config: The config to use. To play, it may be None for the run's own.
+      location: The work directory. Without one, the model is untrained.
+      purpose: To `train` in that directory, to `play` on the devices here, or to `plan` for others.
+    """
+    workdir = None if location is None else Workdir(location)
+    if purpose == "plan":
+        start_up(described=True)
+        return Session(freeze(config), purpose=purpose)
+    if purpose == "play":
+        start_up()
+        settings = for_playing(config, workdir)
+        return Session(settings, workdir, purpose, workdir.read_spec() if workdir else None)
+    assert workdir, "Training needs a work directory."
+    start_up(workdir.compilation_cache if storage.is_bucket(workdir.root) else None)
+    with hosts.failing_together(UserError):
+        settings = for_training(config, workdir)
+        resuming = workdir.has_trained() and workdir.model.exists()
+        stored_spec = workdir.read_spec() if resuming else None
+    return Session(settings, workdir, purpose, stored_spec)
+
+
+class LocalRunner:
+    """The agent after `step`, and any `opponents`, behind a sampler that decodes as `eval` does."""
+
+    def __init__(
+        self, session: Session, step: int | None = None, opponents: Sequence[Contestant] = ()
+    ) -> None:
+        check_scripts(session.game, opponents)
+        trained, _ = session.read_trained(step)
+        self._policies = session.policies.load([AGENT, *opponents], trained)
+        self._sampler = session.make_sampler()
+        self._options = session.eval_options
+        self._endpoints = Endpoints(session.settings.api)
+
+    def finish(self, playing: Playing[T], before_response: Callable[[], None] = lambda: None) -> T:
+        """Answers each request of `playing`, and returns its result."""
+        scheduler = self._sampler.serving(self._policies, self._options)
+        response: Any = None
+        while True:
+            try:
+                request = playing.send(response)
+            except StopIteration as stop:
+                return stop.value
+            before_response()
+            if isinstance(request, ChatRequest):
+                response = self._endpoints.call(request)
+            else:
+                (response,) = scheduler.complete([request])

@@ -1,1 +1,0 @@
-"""The supervised phase before step 1, and the examples that it learns from."""

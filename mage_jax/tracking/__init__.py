@@ -1,1 +1,0 @@
-"""Metrics, trackers and the terminal display."""
