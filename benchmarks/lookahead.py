@@ -78,7 +78,7 @@ class _SettingLengths(Sampler):
 
 
 def _with_length(request: Request) -> Request:
-    length = random.Random(request.seed).lognormvariate(math.log(_MEDIAN), _SIGMA)
+    length = random.Random(int(request.seed)).lognormvariate(math.log(_MEDIAN), _SIGMA)
     return dataclasses.replace(request, segments=(Free(min(math.ceil(length), _LONGEST)),))
 
 

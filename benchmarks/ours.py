@@ -30,7 +30,7 @@ from mage_jax.sampling.sampler import Sampler
 from mage_jax.session.run import open_run
 from mage_jax.session.session import open_session
 from mage_jax.session.weights import ModelWeights
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Drawn, Free, Request, Response
 from mage_jax.tracking import update_flops
 from mage_jax.workdir.layout import Workdir
@@ -113,7 +113,7 @@ def step(job: Job) -> Result:
     waves: list[list[Turn]] = [[] for _ in range(max(len(meta.turns) for meta in played))]
     for meta in played:
         for wave, turn in zip(waves, meta.turns, strict=False):
-            if example := batches.make_example(turn.request.prompt, turn.response, 0.0):
+            if example := batches.make_example(turn.prompt, turn.response, 0.0):
                 wave.append(_turn(example))
     forest = Forest()
     for context in sorted({turn.context for wave in waves for turn in wave}):

@@ -14,7 +14,8 @@ from mage_jax.models import sharding, spec, weights
 from mage_jax.models.architecture import Architecture, to_config
 from mage_jax.models.decoder import Decoder
 from mage_jax.models.tensor_files import to_tensors
-from mage_jax.rollout.rehearsal import probe_game
+from mage_jax.rollout.prompts import Prompter
+from mage_jax.rollout.rehearsal import rehearse
 
 SMOL = Architecture("llama", 49152, 30, 576, 1536, 9, 3, 64, 8192, True, 1e-5, 1e5)
 _PROBED_EPISODES = 64
@@ -43,7 +44,7 @@ def write(folder: Path, shape: Architecture = SMOL) -> None:
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": stop["content"],
-            "chat_template": chat.opening + "{{ messages[0].content }}" + chat.closing,
+            "chat_template": chat.templates["default"],
         },
     }
     for name, contents in files.items():
@@ -56,6 +57,8 @@ def _words() -> list[str]:
     for step in (workloads.kuhn_step(), workloads.tictactoe_step()):
         settings = freeze(step.settings)
         game = load_game(settings.game.name, settings.game.options)
-        for turn in probe_game(game, settings.rollout, settings.prompts, _PROBED_EPISODES):
+        for turn in rehearse(
+            game, Prompter(game, settings.rollout, settings.prompts), _PROBED_EPISODES
+        ):
             words.update(turn.view.actions, re.findall(r" ?\w+", "\n".join(turn.prompt.blocks())))
     return sorted(words)

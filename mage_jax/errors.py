@@ -1,8 +1,11 @@
 """The failures that the command reports in one message, without a traceback of its own."""
 
 import difflib
+import re
 import traceback
 from collections.abc import Iterable
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class UserError(Exception):
@@ -31,6 +34,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     nearest = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
     return UserError(f"Unknown {kind} '{name}'. {hint}")
+
+
+def printable(text: str) -> str:
+    """`text`, which may be a model's or a server's, with nothing that could steer a terminal."""
+    return _CONTROL_CHARACTER.sub("\ufffd", text)
 
 
 def origin(error: Exception) -> str:

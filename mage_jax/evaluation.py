@@ -102,16 +102,14 @@ def score_agent(
         policies = session.policies.load([agent, *opponents], trained)
 
         def play(matchups: Sequence[Matchup]) -> list[MetaEpisode]:
-            if label:
-                matchups = [dataclasses.replace(each, game=label) for each in matchups]
-            return runner.play(matchups, policies, session.eval_options)
+            labelled = [dataclasses.replace(each, game=label) for each in matchups]
+            return runner.play(labelled, policies, session.eval_options)
 
         pool = fixed_part(parse_pool(settings.population.opponents))
         return score(play, settings, game, agent, pool, opponents, record)
 
     games = {label: score_game(label) for label in session.games}
-    usage = api_usage(runner)
-    return dataclasses.replace(games.pop(""), games=games, api_usage=usage if usage.calls else None)
+    return Evaluation.of_games(games, api_usage(runner))
 
 
 def api_usage(runner: RolloutRunner) -> ApiUsage:

@@ -25,14 +25,6 @@ from mage_jax.workdir import storage
 
 SHARD_BYTES = 5 * 10**9
 _BASE = "base"
-_TEMPLATE = (
-    "{%% for message in messages %%}"
-    "{%% if message.role == 'assistant' %%}{{ %(closing)s + message.content + eos_token }}"
-    "{%% elif message.role == 'system' %%}{{ message.content + eos_token }}"
-    "{%% else %%}{{ %(opening)s + message.content }}{%% endif %%}"
-    "{%% endfor %%}"
-    "{%% if add_generation_prompt %%}{{ %(closing)s }}{%% endif %%}"
-)
 
 
 def export(
@@ -125,9 +117,8 @@ def _write_text_files(folder: Path, session: Session) -> None:
     """The tokenizer, the chat template, and a generation config that decodes as `eval` does."""
     settings, stops = session.settings, session.codec.stop_tokens
     if files := session.weights.source.text_files:
-        for path in hub.text_files(files.text_folder):
-            if path.name != "config.json":
-                shutil.copyfile(path, folder / path.name)
+        copied = hub.text_files(files.text_folder)
+        hub.copy_files({name: copied[name] for name in copied.keys() - {"config.json"}}, folder)
     else:
         _write_tiny_tokenizer(folder, session)
     generation: dict[str, Any] = {
@@ -156,8 +147,7 @@ def _write_tiny_tokenizer(folder: Path, session: Session) -> None:
     }
     _write_json(folder / "tokenizer_config.json", config)
     (folder / "tokenizer.json").write_bytes(chat.tokenizer.encode())
-    quoted = {"opening": json.dumps(chat.opening), "closing": json.dumps(chat.closing)}
-    (folder / "chat_template.jinja").write_text(_TEMPLATE % quoted)
+    (folder / "chat_template.jinja").write_text(chat.templates["default"])
 
 
 def _write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:

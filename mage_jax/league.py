@@ -21,7 +21,7 @@ from mage_jax.games.registry import load_opponent
 from mage_jax.models.decoder import Variables
 from mage_jax.population.pool import fixed_part, parse_pool
 from mage_jax.rollout.contestants import AGENT, MIRROR, Contestant, Endpoint, Script, Snapshot
-from mage_jax.rollout.prompts import encode_prompt
+from mage_jax.rollout.models import SampledModel
 from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.scores.trials import make_trials
 from mage_jax.session.runner import RolloutRunner
@@ -140,18 +140,22 @@ def _cross_play(
 def _exploitability(
     session: Session, runner: RolloutRunner, member: Contestant, policies: Mapping[str, Variables]
 ) -> float | None:
-    game, rollout, codec = session.game, session.settings.rollout, session.codec
+    game, prompter, codec = session.game, session.prompter, session.codec
     if isinstance(member, Script):
         return game.exploitability(load_opponent(game, member.name))
-    if isinstance(member, Endpoint) or not rollout.constrained:  # Free text has no closed form.
+    if isinstance(member, Endpoint) or prompter.replies.is_free:  # Free text has no closed form.
         return None
 
     def probabilities(views: Sequence[View]) -> list[list[float]]:
-        requests = []
+        model = SampledModel(member.name, codec, prompter.rollout.prompt_tokens)
+        requests: list[Request] = []
         for view in views:
-            prompt, _ = encode_prompt(session.prompter.play((), view), codec, rollout.prompt_tokens)
-            options = tuple(map(session.replies.spell_action, view.actions))
-            requests += [Request(prompt, member.name, 0, (Choice(options, o),)) for o in options]
+            conversation, _ = prompter.ask("play", view, prompter.new_memory(), codec)
+            request = model.request(conversation, prompter.replies.action(view.actions), 0)
+            (choice,) = request.segments
+            assert isinstance(choice, Choice)
+            dictated = (Choice(choice.options, option) for option in choice.options)
+            requests += (dataclasses.replace(request, segments=(each,)) for each in dictated)
         responses = iter(runner.sampler.serving(policies, SamplingOptions(1.0)).complete(requests))
         return [[math.exp(next(responses).logprob) for _ in view.actions] for view in views]
 

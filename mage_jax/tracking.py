@@ -17,6 +17,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from mage_jax.config import mixture
 from mage_jax.credit import Credit
 from mage_jax.errors import UserError
 from mage_jax.learning.gradient import LearnerSpec
@@ -41,6 +42,7 @@ _HEALTH = {
     "grad_norm": "gradient",
     "logprob_gap": "log-prob gap",
     "invalid_share": "invalid",
+    "opponent_invalid_share": "opponents invalid",
 }
 
 
@@ -66,7 +68,7 @@ def score_metrics(played: Sequence[MetaEpisode]) -> dict[str, float]:
     """Scores are never averaged across games: those of `game.mixture` go under `game/LABEL/`."""
     series = collections.defaultdict(list)
     for meta in played:
-        game = meta.matchup.game and f"game/{meta.matchup.game}/"
+        game = mixture.metric_prefix(meta.matchup.game)
         scores = [outcome.score for outcome in meta.outcomes]
         series[f"{game}total_score"].append(sum(scores))
         for name in dict.fromkeys(each.name for each in meta.matchup.opponents):
@@ -88,12 +90,23 @@ def play_metrics(played: Sequence[MetaEpisode], credits: Sequence[Credit]) -> di
         "turns": len(turns),
         "zero_advantage_share": sum(int((c.advantages == 0).sum()) for c in credits) / count,
         "invalid_share": sum(turn.invalid for turn in turns) / count,
+        **_opponents_invalid_shares(played),
         "cut_off_share": sum(turn.cut_off for turn in turns) / count,
         "memory_dropped_share": sum(turn.dropped > 0 for turn in turns) / count,
         "staleness": sum(len(each.tokens) * each.staleness for each in drawn) / max(tokens, 1),
-        "tokens/prompt": sum(len(turn.request.prompt) for turn in turns),
+        "tokens/prompt": sum(len(turn.prompt) for turn in turns),
         "tokens/response": sum(len(turn.response.tokens) for turn in turns),
     }
+
+
+def _opponents_invalid_shares(played: Sequence[MetaEpisode]) -> dict[str, float]:
+    """Of the language models in the other seats: of each, and of all together."""
+    series = collections.defaultdict(list)
+    for meta in played:
+        for turn in meta.opponent_turns:
+            series["opponent_invalid_share"].append(turn.invalid)
+            series[f"opponent_invalid_share/{turn.opponent}"].append(turn.invalid)
+    return {name: statistics.fmean(values) for name, values in sorted(series.items())}
 
 
 def api_metrics(usage: ApiUsage) -> dict[str, float]:

@@ -9,7 +9,7 @@ import mage_jax
 from mage_jax.games.kuhn import Kuhn
 from mage_jax.games.registry import load_opponent
 from mage_jax.sampling.scheduler import Scheduler
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.workdir.layout import Workdir
 from tests import commands
 

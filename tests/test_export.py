@@ -10,13 +10,13 @@ import pytest
 from mage_jax import export
 from mage_jax.errors import UserError
 from mage_jax.models import attention, hub
-from mage_jax.rollout.prompts import encode_prompt
 from mage_jax.rollout.records import Recollection
-from mage_jax.rollout.rehearsal import probe_game
+from mage_jax.rollout.rehearsal import rehearse
 from mage_jax.session.session import open_session
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.workdir.layout import Workdir
 from tests.commands import SMALL, call, contents, read_lines, train
+from tests.rollout.scripts import encode_prompt
 
 torch = pytest.importorskip("torch")
 peft = pytest.importorskip("peft")
@@ -62,7 +62,7 @@ def message_and_tokens(session):
     """A second episode's prompt, as text and as training encodes it."""
     view = session.game.start(0, True).view(0)
     memory = (Recollection(("You hold the King.", "You bet.", "They pass."), "b9"),)
-    wording = session.prompter.play(memory, view)
+    wording = session.prompter.word("play", view, session.prompter.new_memory(memory))
     return "\n".join(wording.blocks()) + "\n", encode_prompt(wording, session.codec, 999)[0]
 
 
@@ -129,7 +129,7 @@ def test_an_earlier_step_of_full_training_is_exported_in_shards(whole, tmp_path,
 def test_the_chat_template_gives_the_ids_of_training(adapted, merged):
     session = open_session(None, adapted)
     tokenizer = transformers.AutoTokenizer.from_pretrained(merged)
-    for scene in probe_game(session.game, session.settings.rollout, session.settings.prompts, 20):
+    for scene in rehearse(session.game, session.prompter, 20):
         message = "\n".join(scene.prompt.blocks()) + "\n"
         assert templated(tokenizer, message) == encode_prompt(scene.prompt, session.codec, 99)[0]
     chat = [{"role": "user", "content": message}, {"role": "assistant", "content": "bet"}]

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import lookahead as benchmark
 from mage_jax.rollout import lookahead
-from mage_jax.rollout.records import ChatResponse
+from mage_jax.rollout.models import ChatResponse
 from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from tests import toy
@@ -37,7 +37,7 @@ def test_a_head_start_changes_no_game_and_is_never_asked_for_again():
     asked, head_start = [], {}
 
     def answer(request):
-        asked.append(request.seed)
+        asked.append(lookahead.digest(request))
         return dice(request)
 
     with workers() as games:
@@ -45,10 +45,11 @@ def test_a_head_start_changes_no_game_and_is_never_asked_for_again():
             ahead = lookahead.Lookahead(step_of(number + 1), head_start, rows=6)
             sampler = Rounds(answer, delay=lambda request: request.seed % 4)
             before = len(asked)
+            earlier = {digest for answers in head_start.values() for digest in answers}
             played = games.play(step_of(number), sampler, ahead=ahead)
             reused = [t for meta in played for t in meta.turns if t.response.drawn[0].staleness]
             assert bool(reused) == (number > 0)
-            assert not {turn.request.seed for turn in reused} & set(asked[before:])
+            assert not earlier & set(asked[before:])
             for meta in played:
                 alone = play(meta.matchup, dice)
                 assert meta.outcomes == alone.outcomes and meta.memory == alone.memory

@@ -142,11 +142,17 @@ def test_transcripts_teach_what_a_file_of_their_sound_turns_does(warm, tmp_path)
     [
         ("{'messages': []}", "is not JSON"),
         ('{"prompt": "a"}', 'must hold "messages"'),
-        ('{"messages": [{"role": "user", "content": ["a"]}]}', 'must hold "messages"'),
-        ('{"messages": [{"role": "user", "content": "a"}]}', "the assistant must come last"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "Only text can be"),
+        ('{"messages": [{"role": "narrator", "content": "a"}]}', "role is one of"),
+        ("[" * 10**5, "nested too deeply"),
+        (
+            '{"messages": [{"role": "user", "content": "a"}]}',
+            "a user must ask and the assistant reply",
+        ),
         (chat("a", "\ud83d"), "is not JSON"),
         (chat("a" * 200, "b"), "takes 202 tokens, but a packed row holds 128"),
     ],
+    ids=lambda value: value[:24],
 )
 def test_a_bad_line_is_named_by_its_number_before_anything_is_written(tmp_path, line, message):
     file = tmp_path / "chat.jsonl"

@@ -10,6 +10,7 @@ import tokenizers
 from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import place
 from mage_jax.learning.batches import make_example
+from mage_jax.messages import Conversation
 from mage_jax.models import sharding, weights
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
@@ -18,8 +19,9 @@ from mage_jax.sampling import gpu
 from mage_jax.sampling.cache import SamplerShapes
 from mage_jax.sampling.programs import SamplerSpec, SamplingOptions
 from mage_jax.sampling.sampler import Sampler, choose_backend
-from mage_jax.tokens.chat import ChatFormat, Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Choice, Drawn, Free, Request, Response, allowed_tokens
+from mage_jax.tokens.template import ChatFormat
 
 ARCHITECTURE = Architecture(
     family="qwen3",
@@ -46,7 +48,7 @@ def _codec():
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.add_tokens(["<think>", "</think>"])
-    return Codec(ChatFormat(tokenizer.to_str(), "", "", STOP_TOKENS))
+    return Codec(ChatFormat(tokenizer.to_str(), {"default": ""}, STOP_TOKENS, by_part=True))
 
 
 CODEC = _codec()
@@ -203,6 +205,13 @@ def logprobs_of(response):
     return logprobs
 
 
+@dataclasses.dataclass(frozen=True)
+class AskedTurn(Turn):
+    """A turn that keeps what the sampler was asked, for a reference to work from."""
+
+    request: Request | None = None
+
+
 def turn(prompt, tokens, choices=(), logprobs=None):
     tokens, logprobs = tuple(tokens), (-1.0,) * len(tokens) if logprobs is None else tuple(logprobs)
     drawn = [Drawn(0, tokens, logprobs)]
@@ -210,11 +219,12 @@ def turn(prompt, tokens, choices=(), logprobs=None):
         allowed = enumerate(allowed_tokens(choices, tokens[:at]) for at in range(len(tokens)))
         drawn = [Drawn(at, (tokens[at],), (logprobs[at],), a) for at, a in allowed if len(a) > 1]
     response = Response(tokens, tuple(drawn), (len(tokens),))
-    return Turn(1, "play", "start", request(prompt, choices=choices), response)
+    asked = request(prompt, choices=choices)
+    return AskedTurn(1, "play", "start", Conversation(()), asked.prompt, response, request=asked)
 
 
 def example(turn, advantage):
-    return make_example(turn.request.prompt, turn.response, advantage)
+    return make_example(turn.prompt, turn.response, advantage)
 
 
 def flat(tree):

@@ -42,7 +42,7 @@ def run_eval(flags: Namespace) -> None:
 
 def run_prompts(flags: Namespace) -> None:
     config = _config(flags)
-    from mage_jax.cli.prompts import print_prompts
+    from mage_jax.cli.terminal import print_prompts
 
     print_prompts(flags.workdir, config)
 
@@ -70,7 +70,7 @@ def run_report(flags: Namespace) -> None:
 
 def run_play(flags: Namespace) -> None:
     config = _config(flags)
-    from mage_jax.cli.play import play
+    from mage_jax.cli.terminal import play
 
     play(flags.workdir, config, flags.opponent, flags.episodes, flags.seat, flags.seed)
 
@@ -147,7 +147,7 @@ def _config(flags: Namespace) -> ConfigDict:
     config = override(config, flags.overrides)
     settings, game = freeze(config), getattr(flags, "game", None)
     if game or flags.command in _ONE_GAME:
-        return to_config(mixture.only(settings, game or ""))
+        return to_config(mixture.only(settings, game or mixture.MAIN))
     return config
 
 

@@ -178,13 +178,10 @@ class RolloutSettings:
     )
 
     @property
-    def reflects(self) -> bool:
-        return self.memory in ("reflection", "both")
-
-    @property
     def sequence_tokens(self) -> int:
         """The most tokens that a prompt and its response hold together."""
-        note = self.note_tokens if self.constrained and self.reflects else 0
+        has_bare_notes = self.constrained and self.memory not in ("history", "none")
+        note = self.note_tokens if has_bare_notes else 0
         return self.prompt_tokens + max(self.response_tokens, note)
 
 

@@ -15,6 +15,8 @@ from mage_jax.learning.gradient import Constants
 from mage_jax.learning.update import rates_at
 from mage_jax.models import sharding, weights
 from mage_jax.models.decoder import Decoder, Variables
+from mage_jax.rollout.memory import MEMORIES
+from mage_jax.rollout.replies import Tagged, reply_format
 from mage_jax.sampling import programs
 from mage_jax.sampling.cache import Queries
 from mage_jax.sampling.programs import SamplingOptions
@@ -75,9 +77,10 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
         )
 
     kinds = []
-    if rollout.reflects or not rollout.constrained:
+    replies = reply_format(rollout)
+    if MEMORIES[rollout.memory].reflects or replies.is_free:
         kinds.append(targets(choosing=False))
-    if rollout.constrained or rollout.guided:
+    if replies.form is not Tagged:
         kinds.append(targets(choosing=True))
     nodes = array(jnp.int32, *leading, rows.tokens)
     batch = Batch(nodes, nodes, nodes, tuple(kinds), array(jnp.int32))

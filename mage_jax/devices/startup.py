@@ -32,6 +32,7 @@ def start_up(shared_cache: os.PathLike | None = None, described: bool = False) -
     # Hosts learn of each other's files by looking, and gcsfs would remember a listing for ever.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates every save there.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would miss PyTorch.
     if not isinstance(sys.unraisablehook, _QuietOnLateTransfers):
         sys.unraisablehook = _QuietOnLateTransfers(sys.unraisablehook)
     if not machine.has_tpu():

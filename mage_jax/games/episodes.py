@@ -51,8 +51,11 @@ class Player(abc.ABC):
     def hear(self, move: Move) -> None:  # noqa: B027
         """Is told what became of its action."""
 
+    def look_back(self) -> None:  # noqa: B027
+        """Is told that the episode is over and that another will follow, before it is closed."""
+
     async def remember(self, view: View) -> None:  # noqa: B027
-        """Is given its last view of an episode that another will follow."""
+        """Is then given its last view of that episode."""
 
 
 class RandomPlayer(Player):

@@ -47,7 +47,7 @@ def make_examples(
         for meta, credit in pairs
         for turn, advantage in zip(meta.turns, credit.advantages.tolist(), strict=True)
         if (reflections or turn.kind == "play")
-        and (example := make_example(turn.request.prompt, turn.response, advantage))
+        and (example := make_example(turn.prompt, turn.response, advantage))
     ]
 
 

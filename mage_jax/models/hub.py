@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import time
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from mage_jax.models.families import check_supported
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MODEL_CONFIGS = ("config.json", "generation_config.json")
 TEXT_FILES = (
-    *(*_MODEL_CONFIGS, "chat_template.jinja", "tokenizer*"),
+    *(*_MODEL_CONFIGS, "tokenizer*", "chat_template.jinja", "additional_chat_templates/*.jinja"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
 )
 WEIGHT_FILES = (
@@ -76,15 +76,14 @@ class ModelFiles:
         if not self.is_adapter:
             return self._own_text
         try:
-            base = {path.name: path for path in text_files(self.base._own_text)}
+            base = text_files(self.base._own_text)
         except UserError as error:
             raise UserError(f"The adapter '{self.source}' needs its base model. {error}") from error
-        own = {path.name: path for path in text_files(self._own_text)}
+        own = text_files(self._own_text)
         if "tokenizer_config.json" in own:  # Parts of two tokenizers must not be mixed.
             base = {name: path for name, path in base.items() if name in _MODEL_CONFIGS}
         self._joined = tempfile.TemporaryDirectory(prefix="mage_jax_adapter_")
-        for name, path in (base | own).items():
-            shutil.copyfile(path, Path(self._joined.name, name))
+        copy_files(base | own, Path(self._joined.name))
         return Path(self._joined.name)
 
     @functools.cached_property
@@ -102,9 +101,17 @@ class ModelFiles:
         return folder
 
 
-def text_files(folder: Path) -> list[Path]:
-    """Those of `TEXT_FILES` that are in `folder`."""
-    return [path for pattern in TEXT_FILES for path in folder.glob(pattern) if path.is_file()]
+def text_files(folder: Path) -> dict[str, Path]:
+    """Those of `TEXT_FILES` that are in `folder`, by their paths within it."""
+    found = (path for pattern in TEXT_FILES for path in folder.glob(pattern))
+    return {str(path.relative_to(folder)): path for path in found if path.is_file()}
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    """Copies each of `files` to its path within `folder`."""
+    for name, path in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
 
 
 def is_on_hub(source: str) -> bool:
@@ -181,11 +188,12 @@ def copy_to_cache(remote: epath.Path, files: Sequence[str]) -> Path:
     folder = cache_folder() / "models" / urllib.parse.quote(str(remote), safe="")
     folder.mkdir(parents=True, exist_ok=True)
     for path in found:
-        local, stat = folder / path.name, path.stat()
+        local, stat = folder / str(path.relative_to(remote)), path.stat()
         if not local.exists() or (local.stat().st_size, local.stat().st_mtime) != (
             stat.length,
             stat.mtime,
         ):
+            local.parent.mkdir(exist_ok=True)
             partial = folder / f"{path.name}.{os.getpid()}.partial"
             with path.open("rb") as reading, partial.open("wb") as writing:
                 shutil.copyfileobj(reading, writing, 2**24)

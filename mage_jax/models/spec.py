@@ -14,13 +14,25 @@ from mage_jax.errors import UserError
 from mage_jax.models import hub
 from mage_jax.models.architecture import KNOWN, Architecture
 from mage_jax.models.tokenizer_files import read_chat
-from mage_jax.tokens.chat import ChatFormat, Codec
+from mage_jax.tokens.codec import Codec
+from mage_jax.tokens.template import ChatFormat
 
 _TINY_VOCABULARY = 1024  # No tokenizer made for a game is much larger.
 _PHRASE = re.compile(r"[^\n.:;?!]*[.:;?!]+[ \n]?|[^\n.:;?!]*\n")
 _WORD = re.compile(r"\w\w+ ?|[^\s][ \n]")
 _MOST_PHRASES, _MOST_WORDS = 512, 256
 _STOP, _REPLY, _UNKNOWN = "<|end|>", "<|reply|>", "\ufffd"
+_TEMPLATE = """\
+{%- if tools %}{{ tools | tojson }}<|end|>{% endif %}
+{%- for message in messages %}
+  {%- if message['role'] == 'user' %}{{ message['content'] }}
+  {%- elif message['role'] == 'assistant' %}<|reply|>{{ message['content'] }}
+    {%- for call in message.get('tool_calls', []) %}{{ call['function'] | tojson }}
+    {%- endfor %}<|end|>
+  {%- else %}{{ message['content'] }}<|end|>
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|reply|>{% endif %}"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +73,7 @@ def _within_vocabulary(chat: ChatFormat, vocabulary: int) -> ChatFormat:
         for token in tokenizer["added_tokens"]
         if token["id"] < vocabulary
         or token["id"] in chat.stop_tokens
-        or token["content"] in chat.template_text
+        or chat.mentions(token["content"])
     ]
     if kept == tokenizer["added_tokens"]:
         return chat
@@ -127,4 +139,4 @@ def tiny_chat(lines: Iterable[str], words: Iterable[str]) -> ChatFormat:
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.add_special_tokens([_STOP, _REPLY])
     stop_tokens = (tokenizer.get_vocab()[_STOP],)
-    return ChatFormat(tokenizer.to_str(), "", _REPLY, stop_tokens, ("", _STOP), (_REPLY, _STOP))
+    return ChatFormat(tokenizer.to_str(), {"default": _TEMPLATE}, stop_tokens, by_part=True)

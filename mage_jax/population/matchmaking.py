@@ -2,15 +2,16 @@
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from mage_jax import seeds
+from mage_jax.config import mixture
 from mage_jax.config.settings import RolloutSettings, Settings
 from mage_jax.games.protocol import Game
 from mage_jax.games.registry import LoadedGame
 from mage_jax.population.pool import Pool, draw, draw_lineups, normalised, parse_pool
 from mage_jax.rollout.contestants import Demonstrator, LanguageModel, Script
-from mage_jax.rollout.records import Matchup
+from mage_jax.rollout.records import Draws, Matchup
 
 
 def episode_starts(seed: int, episodes: int, rollout: RolloutSettings) -> tuple[int, ...]:
@@ -34,7 +35,7 @@ def demonstration_matchups(games: Mapping[str, LoadedGame], step: int) -> list[M
     games = {
         label: replace(each, settings=ungrouped(each.settings)) for label, each in games.items()
     }
-    agent = Demonstrator(games[""].settings.warm_start.notes)
+    agent = Demonstrator(games[mixture.MAIN].settings.warm_start.notes)
     return [replace(each, agent=agent) for each in training_matchups(games, only_scripts, step)]
 
 
@@ -44,11 +45,10 @@ def training_matchups(
     """The meta-episodes of a step, in (group, member) order. Each game gets its share of groups.
 
     Args:
-      games: By label, with the main game's empty.
       fill: Turns a game's pool, as the config gives it, into the one to draw from.
       attempt: Each has other seeds, and gives a group the same game, opponents and seat.
     """
-    main = games[""].settings
+    main = games[mixture.MAIN].settings
     shares = normalised({label: each.settings.game.weight for label, each in games.items()})
     drawn = draw(shares, main.rollout.groups, seeds.derive(main.seed, "games", step))
     matchups: list[Matchup] = []
@@ -56,7 +56,7 @@ def training_matchups(
         settings, first = games[label].settings, drawn.index(label)
         settings = replace(
             settings,
-            seed=seeds.derive(main.seed, "game", label) if label else main.seed,
+            seed=mixture.seed_of(label, main.seed),
             rollout=replace(settings.rollout, groups=groups),
         )
         pool = fill(parse_pool(settings.population.opponents))
@@ -64,7 +64,7 @@ def training_matchups(
         own = game_matchups(settings, pool, game.seats, step, attempt)
         if main.rollout.stratified:
             own = stratified(own, settings, game, step, attempt)
-        matchups += (replace(m, game=label, group=first + m.group) for m in own) if label else own
+        matchups += (replace(each, game=label, group=first + each.group) for each in own)
     return matchups
 
 
@@ -88,13 +88,24 @@ def game_matchups(
     return matchups
 
 
+@dataclass(frozen=True)
+class _SpreadDraws(Draws):
+    """The members of a group share a seed, and each adds its own `shift` to the uniform numbers."""
+
+    shift: float
+
+    def of_turn(self, episode: int, turn: int, place: int | str) -> seeds.Seed:
+        """Going by `place` keeps the members in step, however long their episodes were."""
+        return seeds.Shifted(seeds.derive(self.seed, episode, place), self.shift)
+
+
 def stratified(
     matchups: Sequence[Matchup], settings: Settings, game: Game, step: int, attempt: int
 ) -> list[Matchup]:
-    """One game's `matchups` of a step, with each member's shift and each group's next deals.
+    """One game's `matchups` of a step, with their draws and deals spread evenly.
 
-    Each opponent, seat and `attempt` goes through the deals in an order of its own. A game that
-    does not count its deals keeps its starts.
+    Fewer groups then give as good a gradient. Each opponent, seat and `attempt` goes through the
+    deals in an order of its own. A game that does not count its deals keeps its starts.
     """
     rollout, size = settings.rollout, settings.rollout.group_size
     starts = {each.group: each.starts for each in matchups}
@@ -110,7 +121,11 @@ def stratified(
                 deals = _deals(number, game.deals, draws, order)
                 starts[first.group] = deals * (rollout.episodes // draws)
     return [
-        replace(each, starts=starts[each.group], shift=index % size / size)
+        replace(
+            each,
+            starts=starts[each.group],
+            draws=_SpreadDraws(seeds.derive(each.group_seed, "agent"), shift=index % size / size),
+        )
         for index, each in enumerate(matchups)
     ]
 

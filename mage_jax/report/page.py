@@ -17,6 +17,7 @@ import jinja2
 from etils import epath
 from plotly.offline import get_plotlyjs
 
+from mage_jax.config.mixture import MAIN
 from mage_jax.errors import UserError
 from mage_jax.population.pool import fixed_part, parse_pool
 from mage_jax.report import charts
@@ -128,7 +129,7 @@ def opponent_tables(variant: Variant) -> list[OpponentTable]:
     """A table for each game that has been evaluated."""
     by_game = collections.defaultdict(list)
     for latest in variant.latest_evaluations():
-        for game, evaluation in {"": latest, **latest.get("games", {})}.items():
+        for game, evaluation in {MAIN: latest, **latest.get("games", {})}.items():
             by_game[game].append(evaluation | {"step": latest["step"]})
     return [_table(variant, game, evaluations) for game, evaluations in by_game.items()]
 

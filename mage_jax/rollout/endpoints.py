@@ -1,23 +1,40 @@
-"""Calls the models behind `OPENAI_BASE_URL`, many at once."""
+"""Calls the models behind `OPENAI_BASE_URL`, many at once.
 
-import collections
+Whatever a server sends, a call gives a reply, or is tried again, or stops the command with its
+cause. A failure is never taken for a model's play.
+"""
+
+import contextlib
 import dataclasses
+import email.utils
 import functools
 import importlib.util
+import json
+import logging
+import math
 import os
 import queue
 import threading
-from collections.abc import Callable, Mapping
-from concurrent import futures
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from mage_jax.config.settings import ApiSettings
-from mage_jax.errors import RunError, UserError
-from mage_jax.rollout.records import ChatRequest, ChatResponse
-from mage_jax.tokens.requests import Request
+from mage_jax.errors import RunError, UserError, printable
+from mage_jax.messages import read_content
+from mage_jax.rollout.models import ChatRequest, ChatResponse
 
-_SECONDS_BETWEEN_LOOKS = 0.2  # At whether the run is to stop.
+_LOG = logging.getLogger(__name__)
 _SHORTEST_SECRET = 8  # Anything shorter is a placeholder, and may well be a word of a reply.
+_MOST_BYTES = 2**25  # Of one answer.
+_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 600.0  # In seconds.
+_PASSING_STATUSES = (408, 409, 429)  # And every one from 500.
+_FAILED_FINISHES = ("error", "abort", "content_filter", "insufficient_system_resource")
+_CUT_OFF_FINISHES = ("length", "model_length", "max_tokens")
+_HIGHEST_TEMPERATURE = 2  # The protocol's. A server is right to refuse more.
+# The fields that some servers refuse, and what then takes their place.
+_SUBSTITUTES = {"seed": None, "temperature": None, "max_tokens": "max_completion_tokens"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,77 +50,77 @@ class ApiUsage:
         return ApiUsage(*map(sum, pairs))
 
 
+@dataclasses.dataclass
+class _Failure(Exception):
+    """One attempt gave no reply. `wait` is what the server asked for before the next, if any."""
+
+    cause: str
+    status: int | None = None
+    wait: float | None = None
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status >= 500 or self.status in _PASSING_STATUSES
+
+
 def check_endpoint() -> None:
-    """Raises `UserError` unless the client is installed and has an address."""
+    """Raises `UserError` unless the client is installed, and has an address and a usable key."""
     if not os.environ.get("OPENAI_BASE_URL", "").startswith(("http://", "https://")):
         raise UserError(
             "A model behind an API needs the address of its server in OPENAI_BASE_URL, such as"
             " http://127.0.0.1:8000/v1, and any key in OPENAI_API_KEY."
+        )
+    if not (_key().isascii() and _key().isprintable()):
+        raise UserError(
+            "OPENAI_API_KEY holds a second line, or another character that no key has. Set it to"
+            " the key alone."
         )
     if not importlib.util.find_spec("openai"):
         raise UserError("A model behind an API needs an extra: pip install 'mage-jax[api]'")
 
 
 class Endpoints:
-    """Answers `ChatRequest`s in rounds, beside the sampler.
-
-    The calls of one round are answered in the next, however long they take. So two rounds' calls
-    are in flight together, and what the sampler is asked, and when, never depends on the clock.
-    """
+    """Answers `ChatRequest`s in the background, so that no call holds up the sampler."""
 
     def __init__(self, settings: ApiSettings) -> None:
         self._settings = settings
-        self._rounds: collections.deque[dict[int, futures.Future]] = collections.deque([{}])
         self._waiting: queue.SimpleQueue = queue.SimpleQueue()
         self._threads = 0
         self._lock = threading.Lock()
         self._unreported, self._tokens = ApiUsage(), 0
+        self._refused: set[tuple[str, str]] = set()  # Models, each with a field that it refuses.
         self._failure: Exception | None = None
+        self._failed = threading.Event()
 
-    def take(self, requests: Mapping[int, Request | ChatRequest]) -> dict[int, Request]:
-        """Starts a round's calls, and returns the requests that are left for the sampler."""
-        chats = {key: each for key, each in requests.items() if isinstance(each, ChatRequest)}
-        self._rounds.append({key: self._submit(each) for key, each in chats.items()})
-        return {key: each for key, each in requests.items() if isinstance(each, Request)}
-
-    def answers(self, stopping: Callable[[], bool]) -> dict[int, ChatResponse]:
-        """Waits for the calls of the round before the latest. Returns none once `stopping`."""
-        calls = self._rounds.popleft()
-        while calls and futures.wait(calls.values(), _SECONDS_BETWEEN_LOOKS).not_done:
-            if self._failure:
-                raise self._failure
-            if stopping():
-                return {}
-        return {key: call.result() for key, call in calls.items()}
+    def submit(self, request: ChatRequest) -> Future:
+        """Starts a call. Once one has failed for good, all the others fail with its cause."""
+        # An executor's threads would hold up the exit of a stopped run for all their retries.
+        if self._threads < self._settings.concurrency:
+            _ = self._client
+            threading.Thread(target=self._serve, daemon=True).start()
+            self._threads += 1
+        future: Future = Future()
+        self._waiting.put((request, future))
+        return future
 
     def call(self, request: ChatRequest) -> ChatResponse:
-        """One call, with the client's retries. Raises `RunError` if it fails in the end."""
-        import openai
-
-        settings = self._settings
-        if 0 < settings.token_budget <= self._tokens:
-            raise RunError(
-                f"The calls have used {self._tokens} tokens, and api.token_budget is"
-                f" {settings.token_budget}. Raise it, or play fewer games."
-            )
-        roles = {"system": request.system, "user": request.message}
-        try:
-            completion = self._client.chat.completions.create(
-                model=request.model,
-                messages=[{"role": role, "content": text} for role, text in roles.items() if text],
-                temperature=settings.temperature,
-                seed=request.seed % 2**31,
-                **({"max_tokens": settings.max_tokens} if settings.max_tokens else {}),
-            )
-        except (openai.OpenAIError, ValueError) as error:
-            cause = f"{error} ({error.__cause__})" if error.__cause__ else str(error)
-            raise _failed(request, cause) from None
-        if not getattr(completion, "choices", None) or not completion.choices[0].message:
-            raise _failed(request, f"the answer is no chat completion: {completion}")
-        self._count(request, completion.usage)
-        choice = completion.choices[0]
-        text = _without_key(choice.message.content or "").encode(errors="replace").decode()
-        return ChatResponse(text, choice.finish_reason == "length")
+        """One call, with its retries. Raises `RunError` if it fails in the end."""
+        retries = 0
+        while not self._failure:
+            options = self._options(request)
+            try:
+                return self._read(request, self._post(request, options))
+            except _Failure as failure:
+                if self._gives_way(request.model, options, failure):
+                    continue
+                if not failure.may_pass or retries == self._settings.retries:
+                    raise _stop(request, failure.cause) from None
+                wait = failure.wait or min(_FIRST_WAIT * 2**retries, _LONGEST_WAIT)
+            if wait > _LONGEST_WAIT:
+                _LOG.warning("The server of '%s' asks for a wait of %.0f s.", request.model, wait)
+            self._failed.wait(wait)
+            retries += 1
+        raise self._failure
 
     def report_usage(self) -> ApiUsage:
         """What has been used since this was last asked."""
@@ -113,7 +130,7 @@ class Endpoints:
 
     def close(self) -> None:
         """Lets no further call start."""
-        self._failure = self._failure or RunError("The run has ended.")
+        self._fail(RunError("The run has ended."))
         for _ in range(self._threads):
             self._waiting.put(None)
 
@@ -124,45 +141,127 @@ class Endpoints:
         check_endpoint()
         return openai.OpenAI(
             base_url=os.environ["OPENAI_BASE_URL"],
-            api_key=os.environ.get("OPENAI_API_KEY") or "none",  # A local server needs none.
+            api_key=_key() or "none",  # A local server needs none.
             timeout=self._settings.timeout,
-            max_retries=self._settings.retries,
+            max_retries=0,  # Its own retries would miss every failure that comes as a 200.
         )
-
-    def _count(self, request: ChatRequest, usage: Any) -> None:
-        tokens = [getattr(usage, name, 0) or 0 for name in ("prompt_tokens", "completion_tokens")]
-        if self._settings.token_budget and not any(tokens):
-            raise _failed(request, "the server counts no tokens, so api.token_budget cannot hold.")
-        with self._lock:
-            self._unreported += ApiUsage(1, *tokens)
-            self._tokens += sum(tokens)
-
-    def _submit(self, request: ChatRequest) -> futures.Future:
-        """An executor's threads would hold up the exit of a stopped run for all their retries."""
-        if self._threads < self._settings.concurrency:
-            _ = self._client
-            threading.Thread(target=self._serve, daemon=True).start()
-            self._threads += 1
-        future: futures.Future = futures.Future()
-        self._waiting.put((request, future))
-        return future
 
     def _serve(self) -> None:
         for request, future in iter(self._waiting.get, None):
             try:
-                if not self._failure:
-                    future.set_result(self.call(request))
-                    continue
+                future.set_result(self.call(request))
             except Exception as error:
-                self._failure = self._failure or error
-            future.set_exception(self._failure)
+                self._fail(error)
+                future.set_exception(self._failure)
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+        self._failed.set()
+
+    def _options(self, request: ChatRequest) -> dict[str, Any]:
+        options = {"seed": request.seed % 2**31, "temperature": self._settings.temperature}
+        if self._settings.max_tokens:
+            options["max_tokens"] = self._settings.max_tokens
+        for name, substitute in _SUBSTITUTES.items():
+            if (request.model, name) in self._refused:
+                value = options.pop(name)
+                options |= {substitute: value} if substitute else {}
+        return options
+
+    def _gives_way(self, model: str, options: Mapping[str, Any], failure: _Failure) -> bool:
+        """Whether the server has named one of `options` as it refused, which is then left out."""
+        named = [name for name in _SUBSTITUTES if name in options and name in failure.cause]
+        if failure.status not in (400, 422) or self._settings.temperature > _HIGHEST_TEMPERATURE:
+            return False
+        with self._lock:
+            for name in named:
+                if (model, name) not in self._refused and not _SUBSTITUTES[name]:
+                    _LOG.warning("The server refuses '%s' for '%s', so it chooses.", name, model)
+                self._refused.add((model, name))
+        return bool(named)
+
+    def _post(self, request: ChatRequest, options: Mapping[str, Any]) -> Any:
+        """The JSON of one attempt's answer."""
+        import openai
+
+        settings, conversation = self._settings, request.conversation
+        if 0 < settings.token_budget <= self._tokens:
+            raise RunError(
+                f"The calls have used {self._tokens} tokens, and api.token_budget is"
+                f" {settings.token_budget}. Raise it, or play fewer games."
+            )
+        body = {"model": request.model, "messages": [m.to_json() for m in conversation.messages]}
+        create = self._client.chat.completions.with_streaming_response.create
+        deadline, answer = time.monotonic() + settings.timeout, bytearray()
+        try:
+            with create(**body, extra_body=options) as response:
+                for chunk in response.iter_bytes():  # Some servers trickle spaces while they work.
+                    answer += chunk
+                    if time.monotonic() > deadline:
+                        raise TimeoutError(f"It timed out after {settings.timeout:g} s.")
+                    if len(answer) > _MOST_BYTES:
+                        raise ValueError(f"The answer is over {_MOST_BYTES} bytes long.")
+        except openai.APIStatusError as error:
+            status, wait = error.status_code, _asked_wait(error.response.headers)
+            raise _Failure(f"HTTP {status}: {error.response.text}", status, wait) from None
+        except Exception as error:  # The client passes on the errors of the libraries below it.
+            raise _Failure(
+                f"{error} ({error.__cause__})" if error.__cause__ else str(error)
+            ) from None
+        try:
+            return json.loads(answer)
+        except (ValueError, RecursionError):
+            raise _Failure(f"the answer is not JSON: {answer.decode(errors='replace')}") from None
+
+    def _read(self, request: ChatRequest, completion: Any) -> ChatResponse:
+        try:
+            choice = completion["choices"][0]
+            finish, text = (
+                choice.get("finish_reason"),
+                read_content(choice["message"].get("content")),
+            )
+        except (LookupError, TypeError, AttributeError, UserError):
+            raise _Failure(f"the answer is no chat completion: {completion}") from None
+        tokens = self._count(completion.get("usage"))
+        if (error := completion.get("error") or choice.get("error")) or finish in _FAILED_FINISHES:
+            raise _Failure(f"it finished with {finish!r}: {error or 'no cause given'}")
+        if self._settings.token_budget and not tokens:
+            raise _stop(request, "the server counts no tokens, so api.token_budget cannot hold.")
+        text = _without_key(text).encode(errors="replace").decode()
+        return ChatResponse(text, finish in _CUT_OFF_FINISHES)
+
+    def _count(self, usage: Any) -> int:
+        counted = usage if isinstance(usage, dict) else {}
+        counts = (counted.get("prompt_tokens"), counted.get("completion_tokens"))
+        tokens = [count if isinstance(count, int) else 0 for count in counts]
+        with self._lock:
+            self._unreported += ApiUsage(1, *tokens)
+            self._tokens += sum(tokens)
+        return sum(tokens)
 
 
-def _failed(request: ChatRequest, cause: str) -> RunError:
-    return RunError(f"A call to the model '{request.model}' failed: {_without_key(cause):.600}")
+def _asked_wait(headers: Mapping[str, str]) -> float | None:
+    """The seconds that `Retry-After` asks for, as a number or as a date."""
+    asked, seconds = headers.get("retry-after", ""), math.nan
+    with contextlib.suppress(ValueError, OverflowError):
+        seconds = email.utils.parsedate_to_datetime(asked).timestamp() - time.time()
+    with contextlib.suppress(ValueError):
+        seconds = float(asked)
+    return min(seconds, _LONGEST_ASKED_WAIT) if seconds > 0 else None
+
+
+def _stop(request: ChatRequest, cause: str) -> RunError:
+    cause = printable(_without_key(cause)[:600]).replace("\n", " ")
+    return RunError(f"A call to the model '{request.model}' failed: {cause}")
+
+
+def _key() -> str:
+    return os.environ.get("OPENAI_API_KEY", "").strip()
 
 
 def _without_key(text: str) -> str:
-    """A server may repeat the key, above all when it refuses it."""
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
-    return text.replace(key, "[the key]") if len(key) >= _SHORTEST_SECRET else text
+    """A server may repeat the key, above all when it refuses it. JSON may escape its slashes."""
+    key = _key()
+    for spelling in (key, key.replace("/", "\\/")) if len(key) >= _SHORTEST_SECRET else ():
+        text = text.replace(spelling, "[the key]")
+    return text

@@ -6,13 +6,16 @@ record. A resumed run does exactly the same, so it cannot differ from one that w
 """
 
 import collections
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeGuard, TypeVar
 
 from mage_jax import seeds
-from mage_jax.rollout.records import ChatRequest, ChatResponse, Matchup
+from mage_jax.rollout.models import ChatRequest, ChatResponse, Playing, wait_for
+from mage_jax.rollout.records import Matchup
 from mage_jax.tokens.requests import Drawn, Request, Response
 
 T = TypeVar("T")
@@ -22,27 +25,33 @@ HeadStart = Mapping[int, Answers]  # By the meta-episode's `member_seed`.
 
 
 def digest(request: Request | ChatRequest) -> int:
-    """Stands for `request`, whatever it has begun. A change of game or prompts changes it."""
-    if isinstance(request, Request):
-        request = dataclasses.replace(request, begun=None)
-    return seeds.derive(repr(request))
+    """Stands for `request`, whatever it has begun. A change of game or prompts changes it.
+
+    Checkpoints hold these, so the text that is hashed is part of their format.
+    """
+    if isinstance(request, ChatRequest):
+        *system, user = (message.text for message in request.conversation.messages)
+        asked = f"model={request.model!r}, system={''.join(system)!r}, message={user!r}"
+        return seeds.derive(f"ChatRequest({asked}, seed={request.seed})")
+    asked = f"prompt={request.prompt}, policy={request.policy!r}, seed={int(request.seed)}"
+    shift = getattr(request.seed, "shift", 0) or 0
+    return seeds.derive(f"Request({asked}, segments={request.segments}, begun=None, shift={shift})")
 
 
-def replaying(
-    playing: Generator[Request | ChatRequest, Any, T], answers: Answers
-) -> Generator[Request | ChatRequest, Any, T]:
+async def replaying(playing: Playing[T], answers: Answers) -> T:
     """`playing`, which now asks only for what `answers` lacks."""
     answer = None
-    while True:
-        try:
-            request = playing.send(answer)
-        except StopIteration as stop:
-            return stop.value
-        answer = answers.get(digest(request))
-        if answer is None:
-            answer = yield request
-        elif isinstance(request, Request) and _is_unfinished(answer, request):
-            answer = yield dataclasses.replace(request, begun=answer)
+    with contextlib.closing(playing):
+        while True:
+            try:
+                request = playing.send(answer)
+            except StopIteration as stop:
+                return stop.value
+            answer = None if isinstance(request, Future) else answers.get(digest(request))
+            if answer is None:
+                answer = await wait_for(request)
+            elif isinstance(request, Request) and _is_unfinished(answer, request):
+                answer = await wait_for(dataclasses.replace(request, begun=answer))
 
 
 def _is_unfinished(answer: Answer, request: Request) -> TypeGuard[Response]:

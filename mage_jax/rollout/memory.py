@@ -1,46 +1,82 @@
-"""A seat's memory, and the latest part of it that its prompts show.
+"""What a seat carries from one episode to the next: the designs that `rollout.memory` names."""
 
-Dropping one episode at each turn would leave no two prompts with a common prefix. So in a long
-meta-episode, a prompt that overflows loses the older half of its memory, and the next ones extend
-it again. A turn then costs the same however many episodes came before.
-"""
+import abc
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, ClassVar
 
-from mage_jax.config.settings import RolloutSettings
 from mage_jax.games.protocol import View
-from mage_jax.rollout.prompts import Asking, Prompt, Prompter, encode_prompt
-from mage_jax.rollout.records import Memory, Recollection
-from mage_jax.tokens.chat import Codec
-from mage_jax.tokens.requests import Tokens
+from mage_jax.rollout.records import MemoryState, Recollection
+
+Reflect = Callable[[], Awaitable[str]]  # Asks the model for a note on the episode that has ended.
 
 
-class Recall:
-    """The episodes that one seat remembers, starting with `memory`. Each is worded once."""
+class Memory(abc.ABC):
+    """The memory of one seat through one meta-episode. JSON can hold its `state`.
 
-    def __init__(
-        self, prompter: Prompter, codec: Codec, rollout: RolloutSettings, memory: Memory
-    ) -> None:
-        self.episodes = list(memory)
-        self._prompter, self._codec, self._limit = prompter, codec, rollout.prompt_tokens
-        self._blocks_after = len(memory) + rollout.blocks_after
-        self._forgotten = max(0, len(memory) - self._limit)  # An entry takes a token at least.
-        self._shown = prompter.entries(memory, self._forgotten)
+    Attributes:
+      remembers: Whether a prompt depends on earlier episodes at all.
+      reflects: Whether `update` asks the model.
+      episodes: All that have ended, oldest first.
+      updates: How many of them it has taken in itself, rather than from a state.
+      forgotten: How many are no longer shown, as prompts had no room for them.
+    """
 
-    def add(self, past: Recollection) -> None:
-        """Remembers one more episode."""
-        self.episodes.append(past)
-        self._shown += self._prompter.entries(self.episodes, len(self.episodes) - 1)
+    remembers: ClassVar[bool] = True
+    reflects: ClassVar[bool] = False
 
-    def prompt(self, asking: Asking, view: View) -> tuple[Prompt, Tokens, int]:
-        """The prompt as it fits, its tokens, and how many entries it leaves out."""
-        prompt, tokens, dropped = self._fit(asking, view)
-        if dropped and len(self.episodes) >= self._blocks_after and len(self._shown) > 1:
-            kept = max(1, (len(self._shown) - dropped + 1) // 2)
-            self._forgotten += len(self._shown) - kept
-            self._shown = self._shown[-kept:]
-            prompt, tokens, dropped = self._fit(asking, view)
-        fitted = prompt.without_oldest(dropped) if dropped else prompt
-        return fitted, tokens, self._forgotten + dropped
+    def __init__(self, state: Iterable[Sequence[Any]] = ()) -> None:
+        self.episodes = [Recollection(tuple(events), note) for events, note in state]
+        self.updates = self.forgotten = 0
 
-    def _fit(self, asking: Asking, view: View) -> tuple[Prompt, Tokens, int]:
-        prompt = self._prompter.word(asking, view, self.episodes, self._shown)
-        return prompt, *encode_prompt(prompt, self._codec, self._limit)
+    @property
+    def state(self) -> MemoryState:
+        return tuple(self.episodes)
+
+    @abc.abstractmethod
+    def show(self) -> Sequence[Recollection]:
+        """What a prompt is to hold of each episode that is not forgotten."""
+
+    async def update(self, view: View, reflect: Reflect) -> None:
+        """Takes in the episode that ended in `view`."""
+        note = await reflect() if self.reflects else None
+        self.episodes.append(Recollection(view.events, note))
+        self.updates += 1
+
+
+class NoMemory(Memory):
+    """Every episode is like the first."""
+
+    remembers = False
+
+    def show(self) -> Sequence[Recollection]:
+        return ()
+
+
+class History(Memory):
+    """The earlier episodes as they were played."""
+
+    def show(self) -> Sequence[Recollection]:
+        return self.episodes[self.forgotten :]
+
+
+class Reflections(Memory):
+    """A note on each earlier episode, and nothing else of it, as in the paper."""
+
+    reflects = True
+
+    def show(self) -> Sequence[Recollection]:
+        return [Recollection((), each.note) for each in self.episodes[self.forgotten :]]
+
+
+class HistoryWithReflections(History):
+    """The earlier episodes, each followed by its note."""
+
+    reflects = True
+
+
+MEMORIES: dict[str, type[Memory]] = {
+    "none": NoMemory,
+    "history": History,
+    "reflection": Reflections,
+    "both": HistoryWithReflections,
+}

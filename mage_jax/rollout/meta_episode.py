@@ -1,139 +1,110 @@
-"""Plays a meta-episode: an episode, a reflection, the next episode, and so on."""
+"""Plays a meta-episode: an episode, what each seat makes of it, the next episode, and so on."""
 
 import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 from mage_jax import seeds
-from mage_jax.config.settings import PromptSettings, RolloutSettings
+from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.games import episodes
+from mage_jax.games.episodes import Player
 from mage_jax.games.protocol import Episode, Game, Outcome, RewardStructure, View
 from mage_jax.games.registry import load_opponent
 from mage_jax.rollout.contestants import Contestant, Demonstrator, Endpoint, LanguageModel, Script
+from mage_jax.rollout.models import HostedModel, Model, SampledModel
 from mage_jax.rollout.players import (
     DemonstratingPlayer,
-    EndpointPlayer,
+    Demonstration,
     ModelPlayer,
-    Player,
-    Playing,
     ReplayingPlayer,
     ScriptedPlayer,
 )
 from mage_jax.rollout.prompts import Prompter
-from mage_jax.rollout.records import Matchup, Memory, MetaEpisode
-from mage_jax.rollout.replies import reply_format
-from mage_jax.tokens.chat import Codec
+from mage_jax.rollout.records import Draws, Matchup, MetaEpisode, OpponentTurn
+from mage_jax.tokens.codec import Codec
 
 
 class MetaEpisodeRunner:
-    """Plays meta-episodes of one game under one protocol, any number of them at once.
+    """Plays meta-episodes of one game under its `settings`, any number of them at once.
 
     A subclass can seat other kinds of player with `fill_seat`, or watch with `play_episode`.
     """
 
-    def __init__(
-        self,
-        game: Game,
-        rollout: RolloutSettings,
-        prompts: PromptSettings,
-        codec: Codec,
-        reward_scale: float = 1,
-    ) -> None:
-        self._game = game
-        self._rollout = rollout
-        self._reward_scale = reward_scale
-        self._prompter = Prompter(game, rollout, prompts)
-        self._replies = reply_format(rollout, codec)
+    def __init__(self, game: Game, settings: Settings, codec: Codec) -> None:
+        self._game, self._settings, self._codec = game, settings, codec
+        self._prompter = Prompter(game, settings.rollout, settings.prompts)
         self._script = functools.cache(functools.partial(load_opponent, game))
 
-    def play(self, matchup: Matchup) -> Playing[MetaEpisode]:
+    async def play(self, matchup: Matchup) -> MetaEpisode:
         """Plays every episode of `matchup`, with each seat remembering in between."""
         game, seat = self._game.with_task(matchup.task, matchup.held_out), matchup.seat
-        agent = self.fill_seat(matchup.agent, matchup, matchup.member_seed, matchup.memory)
-        if matchup.shift is not None:
-            agent.share_draws(seeds.derive(matchup.group_seed, "agent"), matchup.shift)
-        opponents = self._seat_opponents(matchup)
+        contestants = (matchup.agent, *matchup.opponents)
+        agent, *opponents = (
+            self.fill_seat(each, at, matchup) for at, each in enumerate(contestants)
+        )
         stand_ins = [ReplayingPlayer(actions) for actions in matchup.replayed]
+        seats = [(seat + place) % game.seats for place in range(game.seats)]
         outcomes = []
         for index, start in enumerate(matchup.starts):
-            players = {seat: stand_ins[index] if index < len(stand_ins) else agent} | opponents
+            first = stand_ins[index] if index < len(stand_ins) else agent
+            players = dict(zip(seats, [first, *opponents], strict=True))
             with contextlib.closing(game.start(start, matchup.held_out)) as episode:
-                outcomes.append((yield from self.play_episode(episode, players, seat)))
-                solved = self._rollout.stop_on_success and outcomes[-1].success
+                table = [players[each] for each in range(game.seats)]
+                outcomes.append(await self.play_episode(episode, table, seat))
+                solved = self._settings.rollout.stop_on_success and outcomes[-1].success
                 if solved or len(outcomes) == len(matchup.starts):
                     break
                 views = {each: self._last_view(episode, each) for each in players}
-                for each, player in players.items():
-                    player.look_back(episode, each)
+                for player in players.values():
+                    player.look_back()
             for each, player in players.items():
-                yield from player.remember(views[each])
-        own = tuple(outcomes[len(stand_ins) :])
-        return MetaEpisode(matchup, tuple(agent.turns), own, agent.memory)
+                await player.remember(views[each])
+        return _result(matchup, agent, opponents, outcomes[len(stand_ins) :])
 
-    def play_without_model(self, matchup: Matchup) -> MetaEpisode:
-        """Plays a matchup in which no seat needs the sampler."""
-        try:
-            next(self.play(matchup))
-        except StopIteration as stop:
-            return stop.value
-        raise ValueError(f"A seat of {matchup} needs a language model.")
-
-    def fill_seat(
-        self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory
-    ) -> Player:
-        """The player for `contestant`, who draws from `seed` and starts with `memory`."""
+    def fill_seat(self, contestant: Contestant, place: int, matchup: Matchup) -> Player:
+        """The player for `contestant`, who sits so many `place`s after the agent."""
+        seed = _seed_of(contestant, place, matchup)
         if isinstance(contestant, Script):
             first = len(matchup.memory) - len(matchup.replayed)
             return ScriptedPlayer(self._script(contestant.name), seed, first)
+        sampled = SampledModel(contestant.name, self._codec, self._settings.rollout.prompt_tokens)
+        model: Model = sampled
+        kind = ModelPlayer
         if isinstance(contestant, Endpoint):
-            return EndpointPlayer(contestant.model, seed, self._prompter, self._replies, memory)
-        if isinstance(contestant, Demonstrator):  # It spells whole replies, and needs no guidance.
-            unguided = dataclasses.replace(self._rollout, guided=False)
-            replies = reply_format(unguided, self._replies.codec)
-            return DemonstratingPlayer(
-                contestant.name,
-                seed,
-                self._prompter,
-                replies,
-                game=self._game,
-                sorts=contestant.sorts,
-            )
-        return ModelPlayer(contestant.name, seed, self._prompter, self._replies, memory)
+            model = HostedModel(contestant.model, self._settings.api, must_finish=place > 0)
+        elif isinstance(contestant, Demonstrator):
+            kind, model = DemonstratingPlayer, Demonstration(sampled, self._game, contestant.sorts)
+        hosted = any(isinstance(each, Endpoint) for each in (matchup.agent, *matchup.opponents))
+        return kind(
+            model=model,
+            memory=self._prompter.new_memory(() if place else matchup.memory),
+            prompter=self._prompter,
+            codec=self._codec,
+            draws=Draws(seed) if place or not matchup.draws else matchup.draws,
+            may_cut=hosted and not isinstance(contestant, Endpoint),
+        )
 
-    def play_episode(
-        self, episode: Episode, players: dict[int, Player], seat: int
-    ) -> Playing[Outcome]:
+    async def play_episode(self, episode: Episode, players: Sequence[Player], seat: int) -> Outcome:
         """Plays to the end, or until a seat is out of turns, and returns the agent's outcome."""
-        turns_left = dict.fromkeys(players, self._game.max_turns)
-        while (mover := episode.to_move()) is not None and turns_left[mover]:
-            turns_left[mover] -= 1
-            yield from players[mover].act(episode, mover)
-            players[seat].pay(self._reward_scale * episode.outcome(seat).reward)
+        scale, agent = self._settings.game.reward_scale, players[seat]
+        pay = agent.pay if isinstance(agent, ModelPlayer) else lambda reward: None
+        async for _ in episodes.play_episode(self._game, episode, players):
+            pay(scale * episode.outcome(seat).reward)
 
-        outcome = episode.outcome(seat)
-        if mover is not None and self._game.seats > 1:
-            outcome = episodes.after_forfeit(self._game, self._structure, outcome, mover == seat)
-            players[seat].pay(self._reward_scale * outcome.reward)
+        outcome, stalled = episode.outcome(seat), episode.to_move()
+        if stalled is not None and self._game.seats > 1:
+            outcome = episodes.after_forfeit(self._game, self._structure, outcome, stalled == seat)
+            pay(scale * outcome.reward)
         if not math.isfinite(outcome.reward + outcome.score):
             raise UserError(f"{type(self._game).__name__} ended an episode with {outcome}.")
-        return Outcome(self._reward_scale * outcome.reward, outcome.score, outcome.success)
+        return Outcome(scale * outcome.reward, outcome.score, outcome.success)
 
     @functools.cached_property
     def _structure(self) -> RewardStructure:
         return episodes.structure(self._game)
-
-    def _seat_opponents(self, matchup: Matchup) -> dict[int, Player]:
-        """A script draws alike for all members of a group, and a language model does not."""
-        players = {}
-        for place, opponent in enumerate(matchup.opponents, start=1):
-            sampled = isinstance(opponent, LanguageModel)
-            shared = matchup.member_seed if sampled else matchup.group_seed
-            seed = seeds.derive(shared, "opponent" if place == 1 else f"opponent {place}")
-            seat = (matchup.seat + place) % self._game.seats
-            players[seat] = self.fill_seat(opponent, matchup, seed, ())
-        return players
 
     def _last_view(self, episode: Episode, seat: int) -> View:
         """The game knows nothing of a forfeit, but the seat should remember one."""
@@ -144,3 +115,25 @@ class MetaEpisodeRunner:
         if stalled != seat and self._game.seats > 2:
             event = f"Player {stalled} runs out of turns and loses."
         return dataclasses.replace(view, events=(*view.events, event))
+
+
+def _seed_of(contestant: Contestant, place: int, matchup: Matchup) -> int:
+    """A scripted opponent draws alike for all members of a group, and a language model does not."""
+    if not place:
+        return matchup.member_seed
+    shared = matchup.member_seed if isinstance(contestant, LanguageModel) else matchup.group_seed
+    return seeds.derive(shared, "opponent" if place == 1 else f"opponent {place}")
+
+
+def _result(
+    matchup: Matchup, agent: Player, opponents: Sequence[Player], outcomes: Sequence[Outcome]
+) -> MetaEpisode:
+    theirs = tuple(
+        OpponentTurn(contestant.name, turn.episode, turn.invalid)
+        for contestant, player in zip(matchup.opponents, opponents, strict=True)
+        if isinstance(player, ModelPlayer)
+        for turn in player.turns
+    )
+    if not isinstance(agent, ModelPlayer):
+        return MetaEpisode(matchup, (), tuple(outcomes), (), theirs)
+    return MetaEpisode(matchup, tuple(agent.turns), tuple(outcomes), agent.memory.state, theirs)

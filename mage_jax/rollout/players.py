@@ -1,75 +1,191 @@
-"""The ways to fill a seat: a model with its memory, a script, or a stand-in for the model."""
+"""The ways to fill a seat: a language model with its memory, a script, or a stand-in."""
 
-import abc
-import contextlib
 import dataclasses
+import functools
 import random
-from collections.abc import Generator, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from mage_jax import seeds
 from mage_jax.errors import unknown
-from mage_jax.games.protocol import (
-    AdaptiveOpponent,
-    Episode,
-    Game,
-    IllegalAction,
-    Opponent,
-    View,
-    ready,
-)
+from mage_jax.games.episodes import Move, Player
+from mage_jax.games.protocol import AdaptiveOpponent, Episode, Game, Opponent, View, ready
 from mage_jax.games.registry import RandomOpponent
-from mage_jax.rollout.memory import Recall
+from mage_jax.messages import Conversation
+from mage_jax.rollout.memory import Memory
+from mage_jax.rollout.models import Model, Reply, SampledModel, as_message
 from mage_jax.rollout.prompts import Asking, Prompter
-from mage_jax.rollout.records import (
-    ChatRequest,
-    ChatResponse,
-    Memory,
-    Recollection,
-    Turn,
-    TurnKind,
-)
-from mage_jax.rollout.replies import (
-    ReplyFormat,
-    Segments,
-    as_message,
-    read_tag,
-    spell_as_listed,
-    without_turn_marks,
-)
-from mage_jax.tokens.chat import END_THINKING
-from mage_jax.tokens.requests import Request, Response, given_response
+from mage_jax.rollout.records import Draws, Turn
+from mage_jax.rollout.replies import NOTE, Form, Guided, Tagged, spell_as_listed
+from mage_jax.tokens.codec import Codec
+from mage_jax.tokens.requests import given_response
 
-T = TypeVar("T")
-# Pauses at each request, and is sent its `Response` or `ChatResponse`.
-Playing = Generator[Request | ChatRequest, Any, T]
+_UNUSED_RNG = random.Random(0)  # Seeding costs more than most scripted moves.
 
 
-class Player(abc.ABC):
-    """Fills one seat for one meta-episode. Only a language model has `turns` and `memory`."""
+class _Exchange(NamedTuple):
+    """A turn that has its reply, and is yet to be judged."""
 
-    turns: Sequence[Turn] = ()
+    episode: int
+    conversation: Conversation
+    dropped: int
+    reply: Reply
 
-    @property
-    def memory(self) -> Memory:
-        return ()
 
-    @abc.abstractmethod
-    def act(self, episode: Episode, seat: int) -> Playing[None]:
-        """Takes one turn."""
+@dataclasses.dataclass
+class ModelPlayer(Player):
+    """Plays a language model, from its own view and with its own memory.
 
-    def share_draws(self, seed: int, shift: float) -> None:  # noqa: B027
-        """Is told to sample with the uniform numbers of its group's `seed`, plus `shift`."""
+    Attributes:
+      codec: Decides what fits in a prompt.
+      may_cut: See `prompts.fit`.
+    """
 
-    def pay(self, reward: float) -> None:  # noqa: B027
-        """Is told the episode's reward so far."""
+    model: Model
+    memory: Memory
+    prompter: Prompter
+    codec: Codec
+    draws: Draws
+    may_cut: bool = False
+    turns: list[Turn] = dataclasses.field(default_factory=list)
+    _moves: int = 0  # In this episode.
+    _paid: float = 0.0
+    _failed: bool = False
 
-    def look_back(self, episode: Episode, seat: int) -> None:  # noqa: B027
-        """Is shown an episode that another will follow, before it is closed."""
+    def begin(self, episode: Episode, seat: int) -> None:
+        self._moves, self._paid, self._failed = 0, 0.0, False
 
-    def remember(self, view: View) -> Playing[None]:
-        """Is given its last view of that episode."""
-        yield from ()
+    async def act(self, view: View) -> str | None:
+        asking: Asking = "retry" if self._failed else "play"
+        self._latest = await self._ask(asking, view, self.prompter.replies.action(view.actions))
+        if (answer := self._latest.reply.answer) is None:
+            return None
+        action = spell_as_listed(answer, view.actions)
+        return action if action in view.actions else as_message(action)
+
+    def hear(self, move: Move) -> None:
+        held_to_list = not self.prompter.replies.is_free and move.action in move.view.actions
+        if move.refusal and held_to_list:  # The game's fault.
+            raise move.refusal
+        self._moves, self._failed = self._moves + 1, not move.legal
+        self.turns.append(self._judge(self._latest, move))
+
+    def pay(self, reward: float) -> None:
+        """Credits the episode's latest turn with whatever of its `reward` is not yet paid."""
+        if self._moves and reward != self._paid:
+            turn = self.turns[-1]
+            self.turns[-1] = dataclasses.replace(turn, reward=turn.reward + reward - self._paid)
+            self._paid = reward
+
+    async def remember(self, view: View) -> None:
+        await self.memory.update(view, functools.partial(self._reflect, view))
+
+    async def _reflect(self, view: View) -> str:
+        exchange = await self._ask("reflect", view, self.prompter.replies.note())
+        self.turns.append(self._judge(exchange, None))
+        return (exchange.reply.answer or "")[: self.prompter.rollout.note_characters]
+
+    async def _ask(self, asking: Asking, view: View, form: Form) -> _Exchange:
+        reflecting = asking == "reflect"
+        episode = len(self.memory.episodes) + (2 if reflecting else 1)
+        seed = self.draws.of_turn(episode, len(self.turns), "note" if reflecting else self._moves)
+        conversation, dropped = self.prompter.ask(
+            asking, view, self.memory, self.codec, self.may_cut
+        )
+        reply = await self.model.reply(conversation, form, seed)
+        return _Exchange(episode, conversation, dropped, reply)
+
+    def _judge(self, exchange: _Exchange, move: Move | None) -> Turn:
+        """The turn that made `move`, or else the reflection, with its faults and their penalty."""
+        rollout, replies, reply = self.prompter.rollout, self.prompter.replies, exchange.reply
+        invalid = not move.legal if move else reply.answer is None
+        penalty = rollout.invalid_penalty * invalid + replies.length_penalty(reply.response)
+        if not move and reply.answer:
+            penalty += rollout.note_penalty
+        meant_to_fill_its_limit = not move and not replies.is_free
+        return Turn(
+            episode=exchange.episode,
+            kind="play" if move else "reflect",
+            anchor=move.view.anchor if move else "reflect",
+            conversation=exchange.conversation,
+            prompt=reply.prompt,
+            response=reply.response,
+            text=reply.text,
+            penalty=penalty,
+            invalid=invalid,
+            cut_off=reply.response.cut_off and not meant_to_fill_its_limit,
+            dropped=exchange.dropped,
+            action=move.action if move else None,
+        )
+
+
+class Demonstration(Model):
+    """Stands in for `sampled`, and replies with random actions and the game's own notes.
+
+    Attributes:
+      episode, view: What the next reply is about. `DemonstratingPlayer` sets them.
+    """
+
+    episode: Episode
+    view: View
+
+    def __init__(self, sampled: SampledModel, game: Game, sorts: Sequence[str]) -> None:
+        self._sampled, self._game, self._sorts = sampled, game, sorts
+
+    async def reply(self, conversation: Conversation, form: Form, seed: seeds.Seed) -> Reply:
+        if isinstance(form, Guided):  # A whole reply needs no guidance.
+            form = Tagged(form.tag, form.limit, form.options)
+        rng, codec = random.Random(int(seed)), self._sampled.codec
+        if form.tag == NOTE:
+            answer = rng.choice(scripted_notes(self._game, self.view, self._sorts))
+        else:
+            answer = self.episode.random_action(rng)
+        prompt = self._sampled.request(conversation, form, seed).prompt
+        thinking = codec.encode_prompt(conversation).thinking
+        response = given_response(form.spell(answer, codec, thinking))
+        return Reply(form.read(response, codec, thinking), prompt, response)
+
+
+class DemonstratingPlayer(ModelPlayer):
+    """Gets a model's prompts, and lets its `Demonstration` see what they are about."""
+
+    model: Demonstration
+
+    def begin(self, episode: Episode, seat: int) -> None:
+        super().begin(episode, seat)
+        self.model.episode = episode
+
+    async def remember(self, view: View) -> None:
+        self.model.view = view
+        await super().remember(view)
+
+
+class ScriptedPlayer(Player):
+    """Plays an `Opponent`, starting with the episode of this `number`, from 0."""
+
+    def __init__(self, script: Opponent, seed: int, number: int) -> None:
+        self._script, self._seed, self._number = ready(script), seed, number
+
+    def begin(self, episode: Episode, seat: int) -> None:
+        self._episode, self._seat, self._rng = episode, seat, _UNUSED_RNG
+        if not self._script.deterministic:
+            self._rng = random.Random(seeds.derive(self._seed, self._number))
+        self._number += 1
+
+    async def act(self, view: View) -> str:
+        return self._script.act(self._episode, self._rng)
+
+    def hear(self, move: Move) -> None:
+        """Only a guess at an open action may be wrong. It uses up the turn."""
+        is_guess = isinstance(self._script, RandomOpponent) and not move.view.actions
+        if move.action is None:
+            raise TypeError(f"{type(self._script).__name__}.act() returned None.")
+        if move.refusal and not is_guess:
+            raise move.refusal
+
+    def look_back(self) -> None:
+        if isinstance(self._script, AdaptiveOpponent):
+            self._script.remember(self._episode, self._seat)
 
 
 class ReplayingPlayer(Player):
@@ -78,216 +194,8 @@ class ReplayingPlayer(Player):
     def __init__(self, actions: Iterable[str | None]) -> None:
         self._actions = iter(actions)
 
-    def act(self, episode: Episode, seat: int) -> Playing[None]:
-        yield from ()
-        if (action := next(self._actions)) is None:
-            episode.play_nothing()
-            return
-        with contextlib.suppress(IllegalAction):
-            episode.play(action)
-
-
-class ScriptedPlayer(Player):
-    """Plays an `Opponent`, starting with the episode of this number, from 0."""
-
-    def __init__(self, script: Opponent, seed: int, episode: int) -> None:
-        self._script = ready(script)
-        self._seed = seed
-        self._episode = episode
-        self._rng: random.Random | None = None
-
-    def act(self, episode: Episode, seat: int) -> Playing[None]:
-        yield from ()
-        try:
-            episode.play(self._script.act(episode, self._random()))
-        except IllegalAction:  # Only a guess at an open action may be wrong. It uses up the turn.
-            if not isinstance(self._script, RandomOpponent) or episode.view(seat).actions:
-                raise
-
-    def _random(self) -> random.Random:
-        if self._script.deterministic:
-            return _UNUSED_RNG
-        if self._rng is None:
-            self._rng = random.Random(seeds.derive(self._seed, self._episode))
-        return self._rng
-
-    def look_back(self, episode: Episode, seat: int) -> None:
-        if isinstance(self._script, AdaptiveOpponent):
-            self._script.remember(episode, seat)
-
-    def remember(self, view: View) -> Playing[None]:
-        yield from ()
-        self._episode, self._rng = self._episode + 1, None
-
-
-_UNUSED_RNG = random.Random(0)  # Seeding costs more than most scripted moves.
-
-
-@dataclasses.dataclass
-class ModelPlayer(Player):
-    """Plays a policy through the sampler, from its own view and with its own memory."""
-
-    policy: str
-    seed: int
-    prompter: Prompter
-    replies: ReplyFormat
-    first_memory: Memory = ()
-    turns: list[Turn] = dataclasses.field(default_factory=list)
-    _shift: float | None = None
-    _earlier_turns: int = 0  # Those before this episode.
-    _paid: float = 0.0
-    _failed: bool = False
-
-    def __post_init__(self) -> None:
-        replies = self.replies
-        self._recall = Recall(self.prompter, replies.codec, replies.rollout, self.first_memory)
-
-    @property
-    def memory(self) -> Memory:
-        return tuple(self._recall.episodes)
-
-    def share_draws(self, seed: int, shift: float) -> None:
-        self.seed, self._shift = seed, shift
-
-    def act(self, episode: Episode, seat: int) -> Playing[None]:
-        """Takes one turn, which changes nothing if the response holds no legal action."""
-        view = episode.view(seat)
-        asking: Asking = "retry" if self._failed else "play"
-        turn = yield from self._ask(asking, view, self.replies.ask_action(view.actions))
-        action = self._read_action(turn, view.actions)
-        if action is not None:
-            action = spell_as_listed(action, view.actions)
-            action = action if action in view.actions else as_message(action)
-        self._failed = not self._try(episode, action, view)
-        self.turns.append(self._judge(turn, self._failed, action))
-
-    def pay(self, reward: float) -> None:
-        """Credits the latest turn with all of the episode's `reward` that is not yet paid."""
-        if reward != self._paid and self.turns and self.turns[-1].kind == "play":
-            turn = self.turns[-1]
-            if turn.episode == len(self._recall.episodes) + 1:
-                self.turns[-1] = turn.changed(reward=turn.reward + reward - self._paid)
-                self._paid = reward
-
-    def remember(self, view: View) -> Playing[None]:
-        """Adds a finished episode to memory, with a reflection if the memory mode has them."""
-        note = (yield from self._reflect(view)) if self.replies.rollout.reflects else None
-        self._recall.add(Recollection(view.events, note))
-        self._earlier_turns, self._paid, self._failed = len(self.turns), 0.0, False
-
-    def respond(self, request: Request, kind: TurnKind, view: View) -> Playing[Response]:
-        """Has the sampler answer `request`."""
-        return (yield request)
-
-    def _reflect(self, view: View) -> Playing[str]:
-        turn = yield from self._ask("reflect", view, self.replies.ask_note())
-        note = self._read_note(turn)
-        turn = self._judge(turn, invalid=note is None)
-        if note and (penalty := self.replies.rollout.note_penalty):
-            turn = turn.changed(penalty=turn.penalty + penalty)
-        self.turns.append(turn)
-        return (note or "")[: self.replies.rollout.note_characters]
-
-    def _ask(self, asking: Asking, view: View, segments: Segments) -> Playing[Turn]:
-        number, kind, anchor, seed = self._next_turn(asking, view)
-        _, tokens, dropped = self._recall.prompt(asking, view)
-        request = Request(tokens, self.policy, seed, segments, shift=self._shift or 0)
-        response = yield from self.respond(request, kind, view)
-        return Turn(number, kind, anchor, request, response, dropped=dropped)
-
-    def _next_turn(self, asking: Asking, view: View) -> tuple[int, TurnKind, str, int]:
-        """Its episode, kind and anchor, and the seed of its response."""
-        reflecting = asking == "reflect"
-        number = len(self._recall.episodes) + (2 if reflecting else 1)
-        place: int | str = len(self.turns)
-        if self._shift is not None:  # Members stay in step, however long their episodes were.
-            place = "note" if reflecting else len(self.turns) - self._earlier_turns
-        seed = seeds.derive(self.seed, number, place)
-        if reflecting:
-            return number, "reflect", "reflect", seed
-        return number, "play", view.anchor, seed
-
-    def _read_action(self, turn: Turn, actions: Sequence[str]) -> str | None:
-        return self.replies.read_action(turn.response, actions)
-
-    def _read_note(self, turn: Turn) -> str | None:
-        return self.replies.read_note(turn.response)
-
-    def _try(self, episode: Episode, action: str | None, view: View) -> bool:
-        if action is None:
-            episode.play_nothing()
-            return False
-        try:
-            episode.play(action)
-        except IllegalAction:
-            if self.replies.rollout.constrained and action in view.actions:  # The game's fault.
-                raise
-            return False
-        return not episode.last_action_was_invalid()
-
-    def _judge(self, turn: Turn, invalid: bool, action: str | None = None) -> Turn:
-        """`turn` with its action, its faults and their penalty."""
-        rollout = self.replies.rollout
-        penalty, cut_off = rollout.invalid_penalty * invalid, turn.response.cut_off
-        if rollout.constrained:  # A bare note is meant to run to its limit.
-            cut_off = cut_off and turn.kind == "play"
-        else:
-            excess = max(0.0, 2 * len(turn.response.tokens) / rollout.response_tokens - 1)
-            penalty += rollout.length_penalty * excess
-        return turn.changed(penalty=penalty, invalid=invalid, cut_off=cut_off, action=action)
-
-
-class EndpointPlayer(ModelPlayer):
-    """Sends the prompts that the agent would get to the model `policy` behind an endpoint.
-
-    Nothing holds that model to the listed actions, so under any protocol a reply can be invalid.
-    """
-
-    def _ask(self, asking: Asking, view: View, segments: Segments) -> Playing[Turn]:
-        number, kind, anchor, seed = self._next_turn(asking, view)
-        prompt, _, dropped = self._recall.prompt(asking, view)
-        message = without_turn_marks("".join(block + "\n" for block in prompt.blocks()))
-        reply: ChatResponse = yield ChatRequest(self.policy, prompt.system, message, seed)
-        request, response = Request((), self.policy, seed, ()), Response(cut_off=reply.cut_off)
-        chat = (message, reply.text)
-        return Turn(number, kind, anchor, request, response, dropped=dropped, chat=chat)
-
-    def _read_action(self, turn: Turn, actions: Sequence[str]) -> str | None:
-        text = self._read(turn, "action")
-        bare = spell_as_listed((text or "").strip(".*`'\""), actions)
-        return bare if bare in actions and text not in actions else text
-
-    def _read_note(self, turn: Turn) -> str | None:
-        return self._read(turn, "remark")
-
-    def _read(self, turn: Turn, tag: str) -> str | None:
-        _, text = turn.texts(self.replies.codec)
-        tagged = read_tag(text, tag)
-        if tagged is None and self.replies.rollout.constrained:
-            return text.rpartition(END_THINKING)[2].strip()
-        return tagged
-
-
-@dataclasses.dataclass(kw_only=True)
-class DemonstratingPlayer(ModelPlayer):
-    """Gets a model's prompts, and answers them with random actions and the game's own notes."""
-
-    game: Game
-    sorts: tuple[str, ...]
-    _episode: Episode | None = None
-
-    def act(self, episode: Episode, seat: int) -> Playing[None]:
-        self._episode = episode
-        yield from super().act(episode, seat)
-
-    def respond(self, request: Request, kind: TurnKind, view: View) -> Playing[Response]:
-        yield from ()
-        rng = random.Random(request.seed)
-        if kind == "play":
-            assert self._episode
-            return given_response(self.replies.spell_action(self._episode.random_action(rng)))
-        note = rng.choice(scripted_notes(self.game, view, self.sorts))
-        return given_response(self.replies.spell_note(note))
+    async def act(self, view: View) -> str | None:
+        return next(self._actions)
 
 
 def scripted_notes(game: Game, view: View, sorts: Sequence[str]) -> list[str]:

@@ -1,6 +1,6 @@
-"""Builds prompts from stable to changing (rules, memory, this episode), so they extend each other.
+"""Words what a model is asked, from stable to changing: the rules, its memory, this episode.
 
-A prompt is a list of blocks that each end a line.
+So the prompts of a meta-episode extend each other, and what they share is computed once.
 """
 
 import bisect
@@ -8,30 +8,25 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Sequence
 from typing import Literal
 
 from mage_jax.config.settings import DEFAULT, PromptSettings, RolloutSettings
 from mage_jax.errors import UserError, origin
 from mage_jax.games.protocol import Game, View
-from mage_jax.rollout.records import Memory, Recollection
-from mage_jax.tokens.chat import Codec
-from mage_jax.tokens.requests import Tokens
+from mage_jax.messages import Conversation
+from mage_jax.rollout.memory import MEMORIES, Memory
+from mage_jax.rollout.records import Recollection
+from mage_jax.rollout.replies import reply_format
+from mage_jax.tokens.codec import Codec
 from mage_jax.user_code import import_function
 
 Asking = Literal["play", "retry", "reflect"]
 Entry = tuple[str, ...]  # The blocks of one earlier episode.
+
 _SAME_OPPONENT = "Your opponent stays the same in every episode."
 _SAME_PLAYERS = "The other players stay the same in every episode."
 _SAME_START = "Every episode has the same start."
-_BARE_ACTION = "Reply with your action alone."
-_TAGGED_ACTION = "Think if you need to, then give your action between <action> and </action>."
 _LAST_WAS_INVALID = "Your last reply held no legal action, and used up a turn."
-_BARE_NOTE = "Write a short note for your next episode."
-_TAGGED_NOTE = (
-    "That episode is over. Work out what it taught you and what to do differently, then write a"
-    " note for your next episode between <remark> and </remark>."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,70 +51,108 @@ class Prompt:
         memory = itertools.chain.from_iterable(self.memory)
         return [*_some(self.rules), *memory, *_some(self.heading), *self.events, *self.ending]
 
+    def conversation(self) -> Conversation:
+        return Conversation.asking(*map(_as_line, self.blocks()), system=self.system)
+
     def without_oldest(self, count: int) -> "Prompt":
         """The prompt less `count` entries: memories, and then events from the second on."""
         events = (*self.events[:1], *self.events[1 + max(0, count - len(self.memory)) :])
         return dataclasses.replace(self, memory=self.memory[count:], events=events)
 
+    def with_events_cut(self, characters: int) -> "Prompt":
+        return dataclasses.replace(self, events=tuple(each[:characters] for each in self.events))
+
 
 class Prompter:
-    """Words the prompts of one game under one protocol."""
+    """Words the prompts of one game under one protocol.
+
+    Attributes:
+      replies: The format of the replies that the prompts ask for.
+      new_memory: Makes a seat's memory, of the design that the prompts show, from a state.
+      wording: The config's templates, with each `{default}` spelt out.
+    """
 
     def __init__(self, game: Game, rollout: RolloutSettings, prompts: PromptSettings) -> None:
-        self._memory = rollout.memory
-        self._wording = spelt_out(prompts, rollout, game.seats)
-        self._rules = self._wording.rules.format(rules=game.rules.strip())
-        self._system = self._wording.system.format(rules=game.rules.strip())
+        self.rollout = rollout
+        self.replies = reply_format(rollout)
+        self.new_memory = MEMORIES[rollout.memory]
+        self.wording = wording = self._spelt_out(prompts, game.seats)
+        self._rules = wording.rules.format(rules=game.rules.strip())
+        self._system = wording.system.format(rules=game.rules.strip())
         self._asking = {
-            "play": _some(self._wording.action),
-            "retry": _some(self._wording.retry, self._wording.action),
-            "reflect": _some(self._wording.reflection),
+            "play": _some(wording.action),
+            "retry": _some(wording.retry, wording.action),
+            "reflect": _some(wording.reflection),
         }
+        self._entry = functools.lru_cache(maxsize=2**16)(self._word_entry)
         self._builder = None
         if prompts.builder:
             self._builder = import_function(prompts.builder, "prompts.builder")
 
-    def play(self, memory: Memory, view: View, after_invalid: bool = False) -> Prompt:
-        """The prompt that asks for an action."""
-        kind: Asking = "retry" if after_invalid else "play"
-        return self.word(kind, view, memory, self.entries(memory))
-
-    def reflect(self, memory: Memory, view: View) -> Prompt:
-        """The prompt that asks for a note about the episode that ended in `view`."""
-        return self.word("reflect", view, memory, self.entries(memory))
-
-    def entries(self, memory: Sequence[Recollection], first: int = 0) -> list[Entry]:
-        """The blocks of each episode of `memory` from index `first` on."""
-        wording, entries = self._wording, []
-        for number, past in enumerate(memory[first:] if self._memory != "none" else (), first + 1):
-            events = past.events if self._memory != "reflection" else ()
-            note = (
-                "" if past.note is None else wording.memory.format(note=past.note, episode=number)
-            )
-            entries.append((*_some(wording.heading.format(episode=number)), *events, *_some(note)))
-        return entries
-
-    def word(
-        self, asking: Asking, view: View, memory: Sequence[Recollection], shown: Sequence[Entry]
-    ) -> Prompt:
-        """The prompt for the episode after `memory`, of which it holds the entries `shown`."""
-        memory = memory if self._memory != "none" else ()
-        number, actions = len(memory) + 1, ", ".join(view.actions)
+    def word(self, asking: Asking, view: View, memory: Memory) -> Prompt:
+        """The prompt for `view`, however long it is."""
+        earlier = memory.episodes if memory.remembers else []
+        number, actions = len(earlier) + 1, ", ".join(view.actions)
         asked = (each.format(actions=actions, episode=number) for each in self._asking[asking])
-        heading = self._wording.heading.format(episode=number)
-        ending = _some(view.situation, *asked)
-        prompt = Prompt(self._rules, tuple(shown), heading, view.events, ending, self._system)
+        prompt = Prompt(
+            rules=self._rules,
+            memory=tuple(map(self._entry, itertools.count(memory.forgotten + 1), memory.show())),
+            heading=self.wording.heading.format(episode=number),
+            events=view.events,
+            ending=_some(view.situation, *asked),
+            system=self._system,
+        )
         kind = "reflect" if asking == "reflect" else "play"
-        return self._build(prompt, kind, view, memory) if self._builder else prompt
+        return self._build(prompt, kind, view, earlier) if self._builder else prompt
 
-    def _build(
-        self, prompt: Prompt, kind: str, view: View, memory: Sequence[Recollection]
-    ) -> Prompt:
+    def ask(
+        self, asking: Asking, view: View, memory: Memory, codec: Codec, may_cut: bool = False
+    ) -> tuple[Conversation, int]:
+        """The prompt as `fit` gives it, and how many entries it lacks in all.
+
+        Dropping one episode at each turn would leave no two prompts with a common prefix. So in a
+        long meta-episode, a prompt that overflows has `memory` forget its older half, and the next
+        ones extend it again. A turn then costs the same however many episodes came before.
+        """
+        limit, episodes = self.rollout.prompt_tokens, len(memory.episodes) * memory.remembers
+        memory.forgotten = max(memory.forgotten, episodes - limit)  # Each takes a token at least.
+        conversation, dropped = fit(self.word(asking, view, memory), codec, limit, may_cut)
+        shown = episodes - memory.forgotten
+        if dropped and shown > 1 and memory.updates >= self.rollout.blocks_after:
+            memory.forgotten = episodes - max(1, (shown - dropped + 1) // 2)
+            conversation, dropped = fit(self.word(asking, view, memory), codec, limit, may_cut)
+        return conversation, memory.forgotten + dropped
+
+    def _word_entry(self, number: int, past: Recollection) -> Entry:
+        heading, note = self.wording.heading.format(episode=number), ""
+        if past.note is not None:
+            note = self.wording.memory.format(note=past.note, episode=number)
+        return (*_some(heading), *past.events, *_some(note))
+
+    def _spelt_out(self, prompts: PromptSettings, seats: int) -> PromptSettings:
+        rules, remembers = ["{rules}"], self.new_memory.remembers
+        if remembers and seats > 1:
+            rules.append(_SAME_OPPONENT if seats == 2 else _SAME_PLAYERS)
+        if remembers and not self.rollout.redeal:
+            rules.append(_SAME_START)
+        defaults = {
+            "system": "",
+            "rules": "\n".join(_some(*rules, self.replies.rule)),
+            "heading": "Episode {episode}:",
+            "memory": "Your note: {note}",
+            "action": self.replies.asks_for_action,
+            "reflection": self.replies.asks_for_note,
+            "retry": _LAST_WAS_INVALID,
+        }
+        wording = {name: _fill(getattr(prompts, name), text) for name, text in defaults.items()}
+        return dataclasses.replace(prompts, **wording)
+
+    def _build(self, prompt: Prompt, kind: str, view: View, earlier: list[Recollection]) -> Prompt:
         """What the user's builder makes of `prompt`, with any lists in it as tuples."""
         assert self._builder
-        name = f"prompts.builder '{self._wording.builder}'"
+        name = f"prompts.builder '{self.wording.builder}'"
         try:
-            built = self._builder(prompt, kind, view, memory)
+            built = self._builder(prompt, kind, view, earlier)
         except Exception as error:
             raise UserError(f"{name} failed. {origin(error)}") from error
         if not isinstance(built, Prompt):
@@ -140,55 +173,43 @@ class Prompter:
         )
 
 
+@functools.lru_cache(maxsize=1024)
+def fit(
+    prompt: Prompt, codec: Codec, limit: int, may_cut: bool = False
+) -> tuple[Conversation, int]:
+    """As much of `prompt` as goes in `limit` tokens, and how many entries it lacks.
+
+    The oldest memory goes first. Then go this episode's events, oldest first, except for the
+    first, which often states the task, and the latest. What is left may still be too long.
+
+    Args:
+      may_cut: Whether those two are then cut short. It is for a table at which a hosted model's
+        words, which no limit of ours bounds, can be in the events.
+    """
+
+    def fits(shorter: Prompt) -> bool:
+        return len(codec.encode_prompt(shorter.conversation()).tokens) <= limit
+
+    if fits(prompt):
+        return prompt.conversation(), 0
+    counts = range(len(prompt.memory) + len(prompt.events[1:-1]))
+    dropped = bisect.bisect_left(counts, True, key=lambda count: fits(prompt.without_oldest(count)))
+    least = prompt.without_oldest(dropped)
+    if not may_cut or fits(least):
+        return least.conversation(), dropped
+    lengths = range(1, max(map(len, least.events), default=0))
+    kept = bisect.bisect_left(lengths, True, key=lambda size: not fits(least.with_events_cut(size)))
+    return least.with_events_cut(kept).conversation(), dropped + 1
+
+
+@functools.lru_cache(maxsize=8192)  # So that all the prompts which hold a line share one copy.
+def _as_line(block: str) -> str:
+    return block + "\n"
+
+
 def _some(*blocks: str) -> tuple[str, ...]:
     """The blocks that are not empty."""
     return tuple(filter(None, blocks))
-
-
-@functools.lru_cache(maxsize=1024)  # Equal prompts become one object, which is also sent only once.
-def encode_prompt(prompt: Prompt, codec: Codec, limit: int) -> tuple[Tokens, int]:
-    """The prompt's tokens, and how many entries were dropped to keep them within `limit`.
-
-    The oldest memory goes first. Then go this episode's events, oldest first, except for the
-    first, which often states the task, and the latest.
-    """
-
-    def without(count: int) -> Tokens:
-        return codec.encode_lines(prompt.system, prompt.without_oldest(count).blocks())
-
-    tokens, dropped = codec.encode_lines(prompt.system, prompt.blocks()), 0
-    if len(tokens) > limit:
-        counts = range(len(prompt.memory) + len(prompt.events[1:-1]))
-        dropped = bisect.bisect_left(counts, True, key=lambda count: len(without(count)) <= limit)
-        tokens = without(dropped)
-    if len(tokens) <= limit:
-        return tokens, dropped
-    raise UserError(
-        f"The rules and one observation take {len(tokens)} tokens, but rollout.prompt_tokens is"
-        f" {limit}. Raise it."
-    )
-
-
-def spelt_out(prompts: PromptSettings, rollout: RolloutSettings, seats: int) -> PromptSettings:
-    """`prompts` with each `{default}` replaced by the wording for this protocol."""
-    rules = ["{rules}"]
-    if rollout.memory != "none" and seats > 1:
-        rules.append(_SAME_OPPONENT if seats == 2 else _SAME_PLAYERS)
-    if rollout.memory != "none" and not rollout.redeal:
-        rules.append(_SAME_START)
-    if rollout.constrained:
-        rules.append(_BARE_ACTION)
-    defaults = {
-        "system": "",
-        "rules": "\n".join(rules),
-        "heading": "Episode {episode}:",
-        "memory": "Your note: {note}",
-        "action": "" if rollout.constrained else _TAGGED_ACTION,
-        "reflection": _BARE_NOTE if rollout.constrained else _TAGGED_NOTE,
-        "retry": _LAST_WAS_INVALID,
-    }
-    wording = {name: _fill(getattr(prompts, name), text) for name, text in defaults.items()}
-    return dataclasses.replace(prompts, **wording)
 
 
 def _fill(template: str, default: str) -> str:

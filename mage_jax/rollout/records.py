@@ -2,25 +2,39 @@
 
 import collections
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from mage_jax import seeds
+from mage_jax.config.mixture import MAIN
 from mage_jax.games.protocol import Outcome
+from mage_jax.messages import Conversation
 from mage_jax.rollout.contestants import AGENT, Contestant, Lineup, lineup_name
-from mage_jax.tokens.chat import Codec
-from mage_jax.tokens.requests import Request, Response
+from mage_jax.tokens.codec import Codec
+from mage_jax.tokens.requests import Response, Tokens
+
+MOST_EPISODES_SHOWN = 12  # In a table or a chart's legend.
+TurnKind = Literal["play", "reflect"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Recollection:
+class Recollection(NamedTuple):
     """One finished episode as a seat saw it, and the note that it wrote afterwards, if any."""
 
     events: tuple[str, ...]
     note: str | None = None
 
 
-Memory = tuple[Recollection, ...]
-MOST_EPISODES_SHOWN = 12  # In a table or a chart's legend.
-TurnKind = Literal["play", "reflect"]
+MemoryState = tuple[Recollection, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Draws:
+    """Gives each turn of one seat the seed of its reply."""
+
+    seed: int
+
+    def of_turn(self, episode: int, turn: int, place: int | str) -> seeds.Seed:
+        """For the seat's `turn` in the meta-episode, which is at `place` in its `episode`."""
+        return seeds.derive(self.seed, episode, turn)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +46,12 @@ class Matchup:
       starts: The game's seed for each episode.
       group_seed: For a scripted opponent's draws, which the members of a group share.
       member_seed: For everything that is sampled.
-      memory: Episodes that the agent remembers before it starts, as in the memory control.
+      memory: What the agent remembers before it starts, as in the memory control.
       replayed: For each of the first episodes, actions that are played in the agent's place. They
         give opponents their memory, and are no part of the result.
       task: The seed of what lasts the whole meta-episode.
-      game: The game's label in `game.mixture`, or empty for the run's main game.
-      shift: In a stratified group, the agent draws with the group's uniform numbers plus this.
+      game: The game's label.
+      draws: The agent's, if they do not come from `member_seed`.
     """
 
     group: int
@@ -48,11 +62,11 @@ class Matchup:
     member_seed: int
     held_out: bool = False
     agent: Contestant = AGENT
-    memory: Memory = ()
+    memory: MemoryState = ()
     replayed: tuple[tuple[str | None, ...], ...] = ()
     task: int = 0
-    game: str = ""
-    shift: float | None = None
+    game: str = MAIN
+    draws: Draws | None = None
 
     @property
     def opponents_name(self) -> str:
@@ -60,56 +74,45 @@ class Matchup:
 
 
 @dataclasses.dataclass(frozen=True)
-class ChatRequest:
-    """Asks `model`, behind an endpoint, to answer one message."""
-
-    model: str
-    system: str
-    message: str
-    seed: int
-
-
-@dataclasses.dataclass(frozen=True)
-class ChatResponse:
-    """The answer to a `ChatRequest`."""
-
-    text: str
-    cut_off: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
 class Turn:
-    """One response of the agent.
+    """One reply of a language model.
 
     Attributes:
       episode: From 1. A reflection has the number of the episode that it precedes.
+      conversation: What the model was asked.
+      prompt, response: The very tokens that the sampler read and drew. An endpoint has none.
+      text: What an endpoint replied.
       dropped: How many entries of memory or events were left out of the prompt to fit it.
-      action: What was sent to the game, or None if the response held nothing.
-      chat: The prompt and response of an endpoint, whose `request` and `response` hold no tokens.
+      action: What was sent to the game, or None if the reply held nothing.
     """
 
     episode: int
     kind: TurnKind
     anchor: str
-    request: Request
+    conversation: Conversation
+    prompt: Tokens
     response: Response
+    text: str | None = None
     reward: float = 0.0
     penalty: float = 0.0
     invalid: bool = False
     cut_off: bool = False
     dropped: int = 0
     action: str | None = None
-    chat: tuple[str, str] | None = None
-
-    def changed(self, **fields: object) -> "Turn":
-        """`dataclasses.replace`, in a tenth of its time."""
-        turn = object.__new__(Turn)
-        vars(turn).update(vars(self), **fields)
-        return turn
 
     def texts(self, codec: Codec) -> tuple[str, str]:
-        """The prompt and the response."""
-        return self.chat or (codec.decode(self.request.prompt), codec.decode(self.response.tokens))
+        """The prompt and the reply."""
+        if self.text is not None:
+            return self.conversation.messages[-1].text, self.text
+        return codec.decode(self.prompt), codec.decode(self.response.tokens)
+
+
+class OpponentTurn(NamedTuple):
+    """All that is kept of a turn of a language model in another seat."""
+
+    opponent: str
+    episode: int
+    invalid: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +122,8 @@ class MetaEpisode:
     matchup: Matchup
     turns: tuple[Turn, ...]
     outcomes: tuple[Outcome, ...]
-    memory: Memory
+    memory: MemoryState
+    opponent_turns: tuple[OpponentTurn, ...] = ()
 
     def turns_by_episode(self) -> dict[int, list[Turn]]:
         """The turns of each episode, by its number. One without any has an empty list."""

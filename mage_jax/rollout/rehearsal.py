@@ -6,19 +6,18 @@ import random
 from collections.abc import Sequence
 
 from mage_jax import seeds
-from mage_jax.config.settings import PromptSettings, RolloutSettings
 from mage_jax.games.episodes import random_moves
 from mage_jax.games.protocol import Game, View
-from mage_jax.rollout.prompts import Prompt, Prompter, encode_prompt
+from mage_jax.rollout.models import SampledModel
+from mage_jax.rollout.prompts import Asking, Prompt, Prompter, fit
 from mage_jax.rollout.records import Recollection, TurnKind
-from mage_jax.rollout.replies import reply_format
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 
 _MOST_CHARACTERS = 12_000_000  # Of prompts in all, which grow with the square of a game's length.
 
 
 @dataclasses.dataclass(frozen=True)
-class ProbedTurn:
+class RehearsedTurn:
     """A prompt that random play came to, the view behind it, and the action that it then took."""
 
     kind: TurnKind
@@ -27,41 +26,39 @@ class ProbedTurn:
     action: str = ""
 
 
-def probe_game(
-    game: Game, rollout: RolloutSettings, prompts: PromptSettings, episodes: int
-) -> list[ProbedTurn]:
+def rehearse(game: Game, prompter: Prompter, episodes: int) -> list[RehearsedTurn]:
     """The turns of so many episodes, or of fewer in a long game.
 
     They depend on the game alone, not on the run's seed.
     """
-    prompter, probed, characters = Prompter(game, rollout, prompts), [], 0
+    turns, characters = [], 0
+    longest: Asking = "retry" if prompter.replies.is_free else "play"
+    blank = Recollection((), "" if prompter.new_memory.reflects else None)
     for index in range(episodes):
-        rng = random.Random(index)
-        memory = (Recollection((), "" if rollout.reflects else None),) * (index % rollout.episodes)
+        memory = prompter.new_memory([blank] * (index % prompter.rollout.episodes))
         task = game.with_task(seeds.derive("rehearsal", "task", index), False)
         with contextlib.closing(task.start(seeds.derive("rehearsal", index), False)) as episode:
-            for move in random_moves(game, episode, rng):
-                prompt = prompter.play(memory, move.view, after_invalid=not rollout.constrained)
-                probed.append(ProbedTurn("play", prompt, move.view, move.action or ""))
+            for move in random_moves(game, episode, random.Random(index)):
+                prompt = prompter.word(longest, move.view, memory)
+                turns.append(RehearsedTurn("play", prompt, move.view, move.action or ""))
                 characters += sum(map(len, prompt.blocks()))
                 if characters > _MOST_CHARACTERS:
                     break
             for view in map(episode.view, range(game.seats)):
-                probed.append(ProbedTurn("reflect", prompter.reflect(memory, view), view))
+                turns.append(RehearsedTurn("reflect", prompter.word("reflect", view, memory), view))
         if characters > _MOST_CHARACTERS:
             break
-    return probed
+    return turns
 
 
-def check_budgets(probed: Sequence[ProbedTurn], rollout: RolloutSettings, codec: Codec) -> None:
+def check_budgets(turns: Sequence[RehearsedTurn], prompter: Prompter, codec: Codec) -> None:
     """Raises `UserError` now if a prompt or an action cannot fit, rather than hours in."""
-    replies = reply_format(rollout, codec)
-    for turn in probed:
-        if turn.kind == "play":
-            encode_prompt(turn.prompt, codec, rollout.prompt_tokens)
-            replies.ask_action(turn.view.actions)
-            for action in turn.view.actions:
-                replies.spell_action(action)
-        elif rollout.reflects:
-            encode_prompt(turn.prompt, codec, rollout.prompt_tokens)
-            replies.ask_note()
+    replies, limit = prompter.replies, prompter.rollout.prompt_tokens
+    model = SampledModel("", codec, limit)
+    for turn in turns:
+        if turn.kind == "play" or prompter.new_memory.reflects:
+            conversation, _ = fit(turn.prompt, codec, limit)
+            form = replies.action(turn.view.actions) if turn.kind == "play" else replies.note()
+            model.request(conversation, form, 0)
+            for action in form.options:
+                form.spell(action, codec, codec.encode_prompt(conversation).thinking)

@@ -1,199 +1,241 @@
-"""The forms that a model's reply can take: how to ask for one, how to read it, how to spell it."""
+"""The forms that a reply can take: how one is asked of the sampler, read, and spelt."""
 
 import abc
+import dataclasses
 import functools
 import re
 from collections.abc import Sequence
+from typing import ClassVar
 
 from mage_jax.config.settings import RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.protocol import plain
-from mage_jax.tokens.chat import START_THINKING, Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Choice, Forced, Free, Response, Segment, Tokens
+from mage_jax.tokens.template import END_THINKING, START_THINKING
 
 Segments = tuple[Segment, ...]
+ACTION, NOTE = "action", "remark"  # The names of their tags.
 TAGS = ("<action>", "</action>", "<remark>", "</remark>")
+
 _THINK_TAG = re.compile(r"<\s*(/?)\s*think\s*>", re.IGNORECASE)
-_OUR_TAG = re.compile(r"<\s*/?\s*(?:action|remark|think)\s*>", re.IGNORECASE)
-# How the chat templates of Qwen, Llama, DeepSeek, Gemma and Mistral mark their turns.
-_TURN_MARK = re.compile(
-    r"<[|｜][^<>\s]*>|<\w+\|>|<(?:start|end)_of_turn>|<(?:/?s|bos|eos)>|<</?SYS>>|\[/?INST\]"
-)
-_HARMLESS = str.maketrans("<>[]", "‹›‹›")
 
 
-class ReplyFormat(abc.ABC):
-    """One form of reply. Asking for or spelling one raises `UserError` if it cannot fit."""
+@dataclasses.dataclass(frozen=True)
+class Form(abc.ABC):
+    """An action or a note, by its `tag`, of at most `limit` tokens and perhaps among `options`.
 
-    def __init__(self, rollout: RolloutSettings, codec: Codec) -> None:
-        self.rollout, self.codec = rollout, codec
-        # Equal segments become one object, which a message between processes holds only once.
-        self._action_segments = functools.lru_cache(maxsize=1024)(self._ask_action)
-        self.ask_note = functools.cache(self._ask_note)
+    Asking for one or spelling one raises `UserError` if it cannot fit. `thinking` always says
+    whether the prompt has opened a think block.
+    """
 
-    def ask_action(self, actions: Sequence[str]) -> Segments:
-        return self._action_segments(tuple(actions))
+    tag: str
+    limit: int
+    options: tuple[str, ...] = ()
 
     @abc.abstractmethod
-    def _ask_action(self, actions: Sequence[str]) -> Segments: ...
+    def segments(self, codec: Codec, thinking: bool) -> Segments:
+        """What holds the sampler to this form."""
 
     @abc.abstractmethod
-    def read_action(self, response: Response, actions: Sequence[str]) -> str | None: ...
+    def read(self, response: Response, codec: Codec, thinking: bool) -> str | None:
+        """The action or note in a response to `segments`, or None if it has none."""
 
     @abc.abstractmethod
-    def spell_action(self, action: str) -> Tokens: ...
+    def spell(self, answer: str, codec: Codec, thinking: bool) -> Tokens:
+        """A whole reply that gives `answer`. A note is cut to fit."""
 
-    @abc.abstractmethod
-    def _ask_note(self) -> Segments: ...
+    def read_text(self, text: str) -> str | None:
+        """The action or note of a model that nothing held to this form."""
+        return self._as_option(read_tag(text, self.tag))
 
-    @abc.abstractmethod
-    def read_note(self, response: Response) -> str | None: ...
+    def _as_option(self, answer: str | None) -> str | None:
+        """The option that `answer` is but for emphasis or a full stop, or else `answer`."""
+        bare = spell_as_listed((answer or "").strip(".*`'\""), self.options)
+        return bare if bare in self.options and answer not in self.options else answer
 
-    @abc.abstractmethod
-    def spell_note(self, note: str) -> Tokens: ...
-
-    def _chosen(self, response: Response, actions: Sequence[str]) -> str:
-        """The action that `response` ends with, if its last segment is a choice among them."""
-        *before, choice = self.ask_action(actions)
+    def _chosen(self, response: Response, codec: Codec, thinking: bool) -> str:
+        """The option that `response` ends with, if its last segment is a choice among them."""
+        *before, choice = segments_of(self, codec, thinking)
         assert isinstance(choice, Choice)
-        return actions[choice.options.index(response.segment(len(before)))]
+        return self.options[choice.options.index(response.segment(len(before)))]
 
-    def _check_room(self, what: str, tokens: int) -> None:
-        if tokens > (limit := self.rollout.response_tokens):
-            raise UserError(
-                f"{what} takes {tokens} tokens, but rollout.response_tokens is {limit}. Raise it."
-            )
-
-    def _options(self, actions: Sequence[str], ending: Tokens) -> tuple[Tokens, ...]:
-        """Each action with the `ending` that tells "up" from "up, left"."""
-        options = tuple(self.codec.encode(action) + ending for action in actions)
-        if len(set(options)) < len(set(actions)):
-            alike = [a for a, o in zip(actions, options, strict=True) if options.count(o) > 1]
+    def _choice(self, codec: Codec, opening: str, ending: Tokens) -> Choice:
+        """Among the options, each with the `ending` that tells "up" from "up, left"."""
+        spelt = tuple(codec.encode(opening + each) + ending for each in self.options)
+        if len(set(spelt)) < len(set(self.options)):
+            alike = [a for a, b in zip(self.options, spelt, strict=True) if spelt.count(b) > 1]
             raise UserError(
                 f"The model's tokenizer cannot tell the actions {alike} apart, as it lacks some of"
                 " their characters. Spell them otherwise, or use another model."
             )
-        return options
+        return Choice(spelt)
+
+    def _check_room(self, what: str, tokens: int) -> None:
+        if tokens > self.limit:
+            raise UserError(
+                f"{what} takes {tokens} tokens, but rollout.response_tokens is {self.limit}."
+                " Raise it."
+            )
 
 
-class Listed(ReplyFormat):
-    """`rollout.constrained`: a legal action alone, or a bare note. An open action is bare text."""
-
-    def _ask_action(self, actions: Sequence[str]) -> Segments:
-        if not actions:
-            if self.rollout.note_words:
-                raise UserError(
-                    "The game lists no actions, and rollout.note_words would be all that the model"
-                    " can write. Set it to nothing."
-                )
-            return (Free(self.rollout.response_tokens),)
-        spaced = [self.codec.reply_space + action for action in actions]
-        options = self._options(spaced, self.codec.stop_tokens[:1])
-        self._check_room("An action", max(map(len, options)))
-        return (Choice(options),)
-
-    def read_action(self, response: Response, actions: Sequence[str]) -> str:
-        if not actions:
-            return self.codec.decode(response.tokens).strip()
-        return self._chosen(response, actions)
-
-    def spell_action(self, action: str) -> Tokens:
-        return (*self.codec.encode(self.codec.reply_space + action), self.codec.stop_tokens[0])
-
-    def _ask_note(self) -> Segments:
-        return (Free(self.rollout.note_tokens),)
-
-    def read_note(self, response: Response) -> str:
-        return self.codec.decode(response.tokens)
-
-    def spell_note(self, note: str) -> Tokens:
-        return self.spell_action(note)[: self.rollout.note_tokens]
+@functools.lru_cache(maxsize=1024)
+def segments_of(form: Form, codec: Codec, thinking: bool) -> Segments:
+    """Equal segments become one object, which a message between processes holds only once."""
+    return form.segments(codec, thinking)
 
 
-class Tagged(ReplyFormat):
+class Bare(Form):
+    """One of the options alone, or else text with no tag."""
+
+    def segments(self, codec: Codec, thinking: bool) -> Segments:
+        if not self.options:
+            return (Free(self.limit),)
+        choice = self._choice(codec, codec.reply_space, codec.stop_tokens[:1])
+        self._check_room("An action", max(map(len, choice.options)))
+        return (choice,)
+
+    def read(self, response: Response, codec: Codec, thinking: bool) -> str:
+        if self.options:
+            return self._chosen(response, codec, thinking)
+        text = codec.decode(response.tokens)
+        return text.strip() if self.tag == ACTION else text
+
+    def spell(self, answer: str, codec: Codec, thinking: bool) -> Tokens:
+        tokens = (*codec.encode(codec.reply_space + answer), codec.stop_tokens[0])
+        return tokens[: self.limit] if self.tag == NOTE else tokens
+
+    def read_text(self, text: str) -> str | None:
+        tagged = read_tag(text, self.tag)
+        return self._as_option(
+            text.rpartition(END_THINKING)[2].strip() if tagged is None else tagged
+        )
+
+
+class Tagged(Form):
     """Free text, in which the model has to write its own tag."""
 
-    def _ask_action(self, actions: Sequence[str]) -> Segments:
-        return (Free(self.rollout.response_tokens),)
+    def segments(self, codec: Codec, thinking: bool) -> Segments:
+        return (Free(self.limit),)
 
-    def read_action(self, response: Response, actions: Sequence[str]) -> str | None:
-        return self._read(response, "action")
+    def read(self, response: Response, codec: Codec, thinking: bool) -> str | None:
+        opening = START_THINKING if thinking else ""
+        return read_tag(opening + codec.decode(response.tokens), self.tag)
 
-    def spell_action(self, action: str) -> Tokens:
-        tokens = self._spell("action", self.codec.encode(action))
-        self._check_room("An action", len(tokens))
-        return tokens
-
-    def _ask_note(self) -> Segments:
-        return (Free(self.rollout.response_tokens),)
-
-    def read_note(self, response: Response) -> str | None:
-        return self._read(response, "remark")
-
-    def spell_note(self, note: str) -> Tokens:
-        tags = len(self._spell("remark", ()))
-        self._check_room("A note", tags + 1)
-        return self._spell("remark", self.codec.encode(note)[: self.rollout.response_tokens - tags])
-
-    def _read(self, response: Response, tag: str) -> str | None:
-        opening = START_THINKING if self.codec.opens_reasoning else ""
-        return read_tag(opening + self.codec.decode(response.tokens), tag)
-
-    def _spell(self, tag: str, contents: Tokens) -> Tokens:
+    def spell(self, answer: str, codec: Codec, thinking: bool) -> Tokens:
         """The pieces are encoded apart, as guidance writes them."""
-        opening = self.codec.encode_reply(f"<{tag}>")[:-1]
-        return (*opening, *contents, *self.codec.encode(f"</{tag}>"), self.codec.stop_tokens[0])
+        opening = codec.end_of_thinking if thinking else ()
+        opening += codec.encode(f"{codec.reply_space}<{self.tag}>")
+        closing = (*codec.encode(f"</{self.tag}>"), codec.stop_tokens[0])
+        contents, tags = codec.encode(answer), len(opening + closing)
+        if self.tag == NOTE:
+            self._check_room("A note", tags + 1)
+        else:
+            self._check_room("An action", tags + len(contents))
+        return opening + contents[: self.limit - tags] + closing
 
 
 class Guided(Tagged):
-    """`rollout.guided`: free reasoning, and then a tag that is completed for the model."""
+    """Free reasoning, and then a tag that is completed for the model."""
 
-    def _ask_action(self, actions: Sequence[str]) -> Segments:
-        if not actions:
-            return self._reason_then_write("action")
-        ending = (*self.codec.encode("</action>"), self.codec.stop_tokens[0])
-        options = self._options(actions, ending)
-        reserved = self._closing_tokens("<action>") + max(map(len, options))
-        self._check_room("A guided action", reserved + 1)
-        return self._reason("<action>", self.rollout.response_tokens - reserved), Choice(options)
+    def segments(self, codec: Codec, thinking: bool) -> Segments:
+        opening, closing = f"<{self.tag}>", f"</{self.tag}>"
+        if self.options:
+            choice = self._choice(codec, "", (*codec.encode(closing), codec.stop_tokens[0]))
+            reserved = _most_forced(opening, codec) + max(map(len, choice.options))
+            self._check_room("A guided action", reserved + 1)
+            return Free(self.limit - reserved, opening, thinking), choice
+        ending = _most_forced(closing, codec) + 1
+        reserved = _most_forced(opening, codec) + ending
+        self._check_room(f"A guided {self.tag}", reserved + 2)
+        # Reasoning gets at most three quarters of the room that the tags leave.
+        reasoning = Free((self.limit - reserved) * 3 // 4, opening, thinking)
+        return reasoning, Free(self.limit - ending, closing), Forced(codec.stop_tokens[:1])
 
-    def read_action(self, response: Response, actions: Sequence[str]) -> str:
-        if not actions:
-            return self._contents(response, "action")
-        return self._chosen(response, actions)
-
-    def _ask_note(self) -> Segments:
-        return self._reason_then_write("remark")
-
-    def read_note(self, response: Response) -> str:
-        return self._contents(response, "remark")
-
-    def _reason(self, tag: str, limit: int) -> Free:
-        return Free(limit, tag, thinking=self.codec.opens_reasoning)
-
-    def _reason_then_write(self, tag: str) -> Segments:
-        """Reasoning gets at most three quarters of the room that the tags leave."""
-        opening, closing = f"<{tag}>", f"</{tag}>"
-        ending = self._closing_tokens(closing) + 1
-        reserved = self._closing_tokens(opening) + ending
-        self._check_room(f"A guided {tag}", reserved + 2)
-        limit = self.rollout.response_tokens
-        reasoning = self._reason(opening, (limit - reserved) * 3 // 4)
-        return reasoning, Free(limit - ending, closing), Forced(self.codec.stop_tokens[:1])
-
-    def _closing_tokens(self, tag: str) -> int:
-        """The most tokens that are forced to end a segment with `tag`."""
-        return len(self.codec.end_of_thinking) + len(self.codec.encode(tag))
-
-    def _contents(self, response: Response, tag: str) -> str:
-        return self.codec.decode(response.segment(1)).partition(f"</{tag}")[0].strip()
+    def read(self, response: Response, codec: Codec, thinking: bool) -> str:
+        if self.options:
+            return self._chosen(response, codec, thinking)
+        return codec.decode(response.segment(1)).partition(f"</{self.tag}")[0].strip()
 
 
-def reply_format(rollout: RolloutSettings, codec: Codec) -> ReplyFormat:
-    """The format that the config asks for."""
+def _most_forced(tag: str, codec: Codec) -> int:
+    """The most tokens that are forced to end a segment with `tag`."""
+    return len(codec.end_of_thinking) + len(codec.encode(tag))
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplyFormat:
+    """Free text with tags: the `Form` of each reply, its wording, and what it is charged.
+
+    Attributes:
+      is_free: Whether a model may think aloud, and so may fail to give a listed action.
+      rule, asks_for_action, asks_for_note: Our own wording of the prompts.
+    """
+
+    rollout: RolloutSettings
+    form: type[Form]
+    is_free: ClassVar[bool] = True
+    rule: ClassVar[str] = ""
+    asks_for_action: ClassVar[str] = (
+        "Think if you need to, then give your action between <action> and </action>."
+    )
+    asks_for_note: ClassVar[str] = (
+        "That episode is over. Work out what it taught you and what to do differently, then write a"
+        " note for your next episode between <remark> and </remark>."
+    )
+
+    def action(self, actions: tuple[str, ...]) -> Form:
+        return self.form(ACTION, self.rollout.response_tokens, actions)
+
+    def note(self) -> Form:
+        return self.form(NOTE, self.rollout.response_tokens)
+
+    def open_tokens(self, codec: Codec) -> Sequence[int]:
+        """The ids that the model may write wherever it is not choosing among actions."""
+        return range(codec.size)
+
+    def length_penalty(self, response: Response) -> float:
+        excess = max(0.0, 2 * len(response.tokens) / self.rollout.response_tokens - 1)
+        return self.rollout.length_penalty * excess
+
+
+class ListedFormat(ReplyFormat):
+    """A legal action alone, or a short note that holds no control token."""
+
+    is_free = False
+    rule = "Reply with your action alone."
+    asks_for_action = ""
+    asks_for_note = "Write a short note for your next episode."
+
+    def action(self, actions: tuple[str, ...]) -> Form:
+        if not actions and self.rollout.note_words:
+            raise UserError(
+                "The game lists no actions, and rollout.note_words would be all that the model can"
+                " write. Set it to nothing."
+            )
+        return super().action(actions)
+
+    def note(self) -> Form:
+        return self.form(NOTE, self.rollout.note_tokens)
+
+    def open_tokens(self, codec: Codec) -> Sequence[int]:
+        words = self.rollout.note_words
+        for word in words:
+            if len(codec.encode(word)) != 1:
+                raise UserError(f"rollout.note_words: '{word}' is not one token for this model.")
+        return sorted({codec.encode(word)[0] for word in words}) or codec.text_tokens()
+
+    def length_penalty(self, response: Response) -> float:
+        return 0.0
+
+
+def reply_format(rollout: RolloutSettings) -> ReplyFormat:
+    """The format that `rollout.constrained` and `rollout.guided` ask for."""
+    if rollout.constrained and rollout.guided:
+        raise UserError("rollout.guided is for free text: set rollout.constrained=false as well.")
     if rollout.constrained:
-        return Listed(rollout, codec)
-    return Guided(rollout, codec) if rollout.guided else Tagged(rollout, codec)
+        return ListedFormat(rollout, Bare)
+    return ReplyFormat(rollout, Guided if rollout.guided else Tagged)
 
 
 def read_tag(response: str, tag: str) -> str | None:
@@ -214,16 +256,6 @@ def read_tag(response: str, tag: str) -> str | None:
     pattern = re.compile(rf"{opening}((?:(?!{opening}).)*?){closing}", re.IGNORECASE | re.DOTALL)
     found = [match for text in outside for match in pattern.findall(text)]
     return found[-1].strip() if found else None
-
-
-def without_turn_marks(text: str) -> str:
-    """`text` with other brackets round whatever a tokenizer might take for a turn of the chat."""
-    return _TURN_MARK.sub(lambda mark: mark[0].translate(_HARMLESS), text)
-
-
-def as_message(text: str) -> str:
-    """`text` as another seat may be shown it: with no turn of the chat and none of our tags."""
-    return _OUR_TAG.sub(lambda tag: tag[0].translate(_HARMLESS), without_turn_marks(text))
 
 
 def spell_as_listed(text: str, actions: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 """A game worker: a process that runs games, prompts and tokenising beside the accelerator's.
 
-It answers each `Delivery` with one `Reply`, and exits as soon as its parent has gone.
+It answers each `Delivery` with one `Report`, and exits as soon as its parent has gone.
 """
 
 import contextlib
@@ -12,31 +12,30 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 
-from mage_jax.config.settings import GameSettings, PromptSettings, RolloutSettings
+from mage_jax.config.settings import Settings
 from mage_jax.errors import RunError, UserError
 from mage_jax.games.registry import load_game
-from mage_jax.rollout.lookahead import Answers, replaying
+from mage_jax.rollout.lookahead import Answer, Answers, replaying
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
-from mage_jax.rollout.players import Playing
-from mage_jax.rollout.records import ChatRequest, ChatResponse, Matchup, MetaEpisode
-from mage_jax.tokens.chat import ChatFormat, Codec
-from mage_jax.tokens.requests import Request, Response
+from mage_jax.rollout.models import ChatRequest, Playing
+from mage_jax.rollout.records import Matchup, MetaEpisode
+from mage_jax.tokens.codec import Codec
+from mage_jax.tokens.requests import Request
+from mage_jax.tokens.template import ChatFormat
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @dataclasses.dataclass(frozen=True)
 class WorkerSetup:
-    """The first message to a game worker. `mixture` has the run's other games, by label."""
+    """The first message to a game worker. `games` has the settings of each game, by its label."""
 
-    game: GameSettings
-    rollout: RolloutSettings
-    prompts: PromptSettings
+    games: Mapping[str, Settings]
     chat: ChatFormat
-    mixture: Mapping[str, GameSettings] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,52 +48,62 @@ class Delivery:
     """
 
     matchups: dict[int, Matchup] = dataclasses.field(default_factory=dict)
-    responses: dict[int, Response | ChatResponse] = dataclasses.field(default_factory=dict)
+    responses: dict[int, Answer] = dataclasses.field(default_factory=dict)
     earlier: dict[int, Answers] = dataclasses.field(default_factory=dict)
     last: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
-class Reply:
-    """For each meta-episode of a delivery, its next request or its result."""
+class Report:
+    """For each meta-episode that went on, its next request or its result.
+
+    Attributes:
+      waiting: The meta-episodes that wait for something slow in their worker.
+    """
 
     requests: dict[int, Request | ChatRequest] = dataclasses.field(default_factory=dict)
     finished: dict[int, MetaEpisode] = dataclasses.field(default_factory=dict)
+    waiting: set[int] = dataclasses.field(default_factory=set)
 
 
 class Worker:
-    """The meta-episodes in progress."""
+    """The meta-episodes in progress, which it drives from one wait to the next."""
 
     def __init__(self, setup: WorkerSetup) -> None:
         codec = Codec(setup.chat)
         self._runners = {
-            label: MetaEpisodeRunner(
-                load_game(game.name, game.options),
-                setup.rollout,
-                setup.prompts,
-                codec,
-                game.reward_scale,
-            )
-            for label, game in {"": setup.game, **setup.mixture}.items()
+            label: MetaEpisodeRunner(load_game(each.game.name, each.game.options), each, codec)
+            for label, each in setup.games.items()
         }
         self._playing: dict[int, Playing[MetaEpisode]] = {}
+        self._slow: dict[int, Future] = {}
 
-    def advance(self, delivery: Delivery) -> Reply:
-        reply = Reply()
+    def advance(self, delivery: Delivery) -> Report:
         for key, matchup in delivery.matchups.items():
             self._playing[key] = self._runners[matchup.game].play(matchup)
         for key, answers in delivery.earlier.items():
             self._playing[key] = replaying(self._playing[key], answers)
-        steps: Iterable = (dict.fromkeys(delivery.matchups) | delivery.responses).items()
-        for key, response in steps:
+        done = [key for key, future in self._slow.items() if future.done()]
+        results = {key: self._slow.pop(key).result() for key in done}
+        report = Report()
+        for key, answer in (
+            dict.fromkeys(delivery.matchups) | delivery.responses | results
+        ).items():
             try:
-                reply.requests[key] = self._playing[key].send(response)
+                awaited = self._playing[key].send(answer)
             except StopIteration as stop:
-                reply.finished[key] = stop.value
+                report.finished[key] = stop.value
                 del self._playing[key]
+                continue
+            if isinstance(awaited, Future):
+                self._slow[key] = awaited
+            else:
+                report.requests[key] = awaited
         if delivery.last:
             self._playing.clear()
-        return reply
+            self._slow.clear()
+        report.waiting.update(self._slow)
+        return report
 
 
 @contextlib.contextmanager

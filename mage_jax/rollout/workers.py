@@ -7,16 +7,22 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Protocol
 
-from mage_jax.config.settings import ApiSettings
+from mage_jax.config import mixture
+from mage_jax.config.settings import Settings
 from mage_jax.errors import RunError
 from mage_jax.rollout.endpoints import Endpoints
 from mage_jax.rollout.lookahead import Answer, HeadStart, Lookahead
+from mage_jax.rollout.models import ChatRequest
 from mage_jax.rollout.records import Matchup, MetaEpisode
-from mage_jax.rollout.worker import Delivery, Reply, WorkerSetup
+from mage_jax.rollout.worker import Delivery, Report, WorkerSetup
 from mage_jax.tokens.requests import Request, Response
+from mage_jax.tokens.template import ChatFormat
+
+_IDLE_SECONDS = 0.01  # Between rounds, while the sampler has nothing to do but wait.
 
 
 class Sampling(Protocol):
@@ -32,8 +38,8 @@ class Sampling(Protocol):
 class _WorkerProcess:
     """A fresh interpreter: `multiprocessing` would import the caller's script, and JAX with it."""
 
-    def __init__(self, setup: WorkerSetup) -> None:
-        self._timeout = setup.game.timeout
+    def __init__(self, setup: WorkerSetup, timeout: float) -> None:
+        self._timeout = timeout
         ours, theirs = socket.socketpair()
         with theirs:
             program = f"from mage_jax.rollout.worker import serve; serve({theirs.fileno()})"
@@ -52,19 +58,19 @@ class _WorkerProcess:
         with contextlib.suppress(OSError):  # The next `receive` reports a dead worker.
             self._connection.send(message)
 
-    def receive(self) -> Reply:
+    def receive(self) -> Report:
         try:
             if not self._connection.poll(self._timeout):
                 raise RunError(
                     f"The game worker has been silent for {self._timeout:g} seconds. If the game is"
                     " only slow, raise game.timeout or game.processes."
                 )
-            reply = self._connection.recv()
+            report = self._connection.recv()
         except (EOFError, OSError) as error:
             raise RunError(f"The game worker died with status {self.process.wait()}.") from error
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+        if isinstance(report, Exception):
+            raise report
+        return report
 
     def close(self) -> None:
         self._connection.close()
@@ -80,10 +86,12 @@ class GameWorkers:
       endpoints: Answers the requests that are not for the sampler.
     """
 
-    def __init__(self, setup: WorkerSetup, api: ApiSettings | None = None) -> None:
+    def __init__(self, settings: Settings, chat: ChatFormat) -> None:
+        setup, game = WorkerSetup(mixture.split(settings), chat), settings.game
         self.seconds_waited = 0.0
-        self.endpoints = Endpoints(api or ApiSettings())
-        self._workers = [_WorkerProcess(setup) for _ in range(setup.game.processes)]
+        self.endpoints = Endpoints(settings.api)
+        self._workers = [_WorkerProcess(setup, game.timeout) for _ in range(game.processes)]
+        self._calls: dict[int, Future] = {}  # To endpoints, by meta-episode.
         self._owners: dict[int, int] = {}  # The worker of each meta-episode that has started.
 
     def play(
@@ -96,8 +104,9 @@ class GameWorkers:
         """Plays every matchup, or returns None once `stopping`, after which no more can be played.
 
         Two deliveries are always under way, so the responses of round r come back as requests in
-        round r + 2, and the games run while the sampler works. Nothing depends on the clock or on
-        the number of processes.
+        round r + 2, and the games run while the sampler works. Nothing depends on the number of
+        processes, or on the clock. Only a meta-episode that waits for something else, such as an
+        endpoint, goes on in whichever round that is done, and holds up no other.
 
         Args:
           ahead: Later steps' matchups, which fill the sampler and are left unfinished.
@@ -110,25 +119,42 @@ class GameWorkers:
         self._deliver(dict(numbered[half:]), {}, ahead.earlier)
         finished: dict[int, MetaEpisode] = {}
         unfinished = set(range(len(matchups)))
+        sampling: set[int] = set()
         while unfinished:
             if stopping():
                 return None
-            reply = self._collect()
-            finished |= reply.finished
-            unfinished.difference_update(reply.finished)
-            ahead.note_requests(reply.requests)
-            requests = self.endpoints.take(dict(sorted(reply.requests.items())))
-            responses: dict[int, Answer] = {
-                **sampler.round(requests),
-                **self.endpoints.answers(stopping),
-            }
+            report = self._collect()
+            finished |= report.finished
+            unfinished.difference_update(report.finished)
+            ahead.note_requests(report.requests)
+            requests = self._start_calls(report.requests)
+            responses: dict[int, Answer] = {**sampler.round(requests), **self._answered_calls()}
+            sampling = (sampling | requests.keys()) - responses.keys()
+            if (self._calls or report.waiting) and not (sampling or responses):
+                time.sleep(_IDLE_SECONDS)
             ahead.note_answers(responses)
             started = len(self._owners)
             self._deliver(ahead.start(started - len(finished), started), responses, ahead.earlier)
-        self.endpoints.take({})  # An empty round, so that the calls still under way are answered.
-        ahead.note_answers({**sampler.begun(), **self.endpoints.answers(stopping)})
+        while self._calls and not stopping():  # Those of later steps, which are paid for already.
+            time.sleep(_IDLE_SECONDS)
+            ahead.note_answers(self._answered_calls())
+        ahead.note_answers(sampler.begun())
         self._give_up()
         return [finished[key] for key in range(len(matchups))]
+
+    def _start_calls(self, requests: Mapping[int, Request | ChatRequest]) -> dict[int, Request]:
+        """Sends the endpoints their requests, and returns those that are left for the sampler."""
+        left = {}
+        for key, request in sorted(requests.items()):
+            if isinstance(request, ChatRequest):
+                self._calls[key] = self.endpoints.submit(request)
+            else:
+                left[key] = request
+        return left
+
+    def _answered_calls(self) -> dict[int, Answer]:
+        done = [key for key, call in self._calls.items() if call.done()]
+        return {key: self._calls.pop(key).result() for key in done}
 
     def _deliver(
         self, matchups: Mapping[int, Matchup], responses: Mapping[int, Answer], earlier: HeadStart
@@ -147,19 +173,20 @@ class GameWorkers:
         self.seconds_waited += time.perf_counter() - started
 
     def _give_up(self) -> None:
-        """Ends the later steps' games, and discards the replies to the three open deliveries."""
+        """Ends the later steps' games, and discards the reports to the three open deliveries."""
         for worker in self._workers:
             worker.send(Delivery(last=True))
         for _ in range(3):
             self._collect()
 
-    def _collect(self) -> Reply:
+    def _collect(self) -> Report:
         started = time.perf_counter()
-        merged = Reply()
+        merged = Report()
         for worker in self._workers:
-            reply = worker.receive()
-            merged.requests.update(reply.requests)
-            merged.finished.update(reply.finished)
+            report = worker.receive()
+            merged.requests.update(report.requests)
+            merged.finished.update(report.finished)
+            merged.waiting.update(report.waiting)
         self.seconds_waited += time.perf_counter() - started
         return merged
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from mage_jax import seeds
 from mage_jax.sampling.pages import Allocation
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.drafts import Draft
 from mage_jax.tokens.requests import Free, Request, Tokens
 
 NO_PAGES = Allocation([], 0)
 _BRIEF_TOKENS = 2
-Member = tuple[int, int, float]  # A request's key, seed and shift.
+Member = tuple[int, seeds.Seed]  # A request's key and seed.
 
 
 @dataclasses.dataclass
@@ -42,8 +42,8 @@ class Job:
 
     def uniform(self, member: Member, ahead: int = 0) -> float:
         """The number with which `member` draws the token that is so far `ahead` of the next."""
-        _, seed, shift = member
-        return seeds.uniform(seed, len(self.draft.response.tokens) + ahead, shift)
+        _, seed = member
+        return seeds.uniform(seed, len(self.draft.response.tokens) + ahead)
 
     def uniforms(self, greedy: bool) -> list[float]:
         """Each member's number for the next token. If it is `greedy`, one draw serves them all."""
@@ -91,11 +91,11 @@ class Job:
 
 
 def make_jobs(requests: Mapping[int, Request], codec: Codec, stop_tokens: Tokens) -> list[Job]:
-    """One job for each set of requests that differ only in their seeds and shifts."""
+    """One job for each set of requests that differ only in their seeds."""
     members = collections.defaultdict(list)
     for key, request in requests.items():
         asked = (request.policy, request.prompt, request.segments, request.begun)
-        members[asked].append((key, request.seed, request.shift))
+        members[asked].append((key, request.seed))
     return [
         Job(policy, prompt, Draft.begin(segments, codec, stop_tokens, begun), each)
         for (policy, prompt, segments, begun), each in members.items()

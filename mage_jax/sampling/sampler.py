@@ -16,7 +16,7 @@ from mage_jax.sampling import cpu, gpu, tpu
 from mage_jax.sampling.cache import CacheBackend, Gathered, is_slow
 from mage_jax.sampling.programs import SamplerSpec, SamplingOptions
 from mage_jax.sampling.scheduler import Device, Scheduler, Usage
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Request, Response
 
 _TRITON_HEAD_SIZES = (16, 32, 64, 128, 256)

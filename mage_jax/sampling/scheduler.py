@@ -17,7 +17,7 @@ from mage_jax.sampling.batches import Span, decode_batch, padded, prefill_batche
 from mage_jax.sampling.jobs import Job, make_jobs
 from mage_jax.sampling.pages import PageTable
 from mage_jax.sampling.programs import SamplingOptions
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Choice, Request, Response
 
 _LIKELY_BRANCHES = 8  # The members of a group, which mostly part within a few tokens.
@@ -98,7 +98,7 @@ class Scheduler:
     def begun(self) -> dict[int, Response]:
         """What has been drawn so far for each request that has no response yet."""
         jobs = [*self._waiting, *self._decoding]
-        return {key: job.draft.response for job in jobs for key, _, _ in job.members}
+        return {key: job.draft.response for job in jobs for key, _ in job.members}
 
     def cached(self, request: Request) -> int:
         """How many pages of the request's prompt are in the cache."""
@@ -153,7 +153,7 @@ class Scheduler:
         """Files the responses that are complete, and returns the other jobs."""
         for job in jobs:
             if job.draft.segment is None:
-                self._finished |= {key: job.draft.response for key, _, _ in job.members}
+                self._finished |= {key: job.draft.response for key, _ in job.members}
         return [job for job in jobs if job.draft.segment is not None]
 
     def _start(self, policy: str, jobs: Sequence[Job]) -> list[list[Job]]:

@@ -11,6 +11,7 @@ from rich.console import Group, RenderableType
 from rich.markup import escape
 from rich.table import Table
 
+from mage_jax.config.mixture import MAIN
 from mage_jax.games.protocol import Yardsticks
 from mage_jax.rollout.endpoints import ApiUsage
 from mage_jax.rollout.records import MOST_EPISODES_SHOWN, reported_episodes
@@ -22,6 +23,7 @@ _TURN_SHARES = {
     "invalid_share": "invalid turns %",
     "cut_off_share": "cut-off turns %",
     "memory_dropped_share": "memory dropped %",
+    "opponent_invalid_share": "opponents' invalid turns %",
 }
 
 
@@ -40,6 +42,7 @@ class ScoreRow:
       exact: Whether every possible meta-episode was played, rather than a sample.
       invalid_share, cut_off_share, memory_dropped_share: Of the agent's turns in the episode and
         the reflection before it: those with no usable tag, at the limit, or with memory left out.
+      opponent_invalid_share: The same of the language models in the other seats, if any.
       control_exact: Whether `control` is exact too. It takes more trials, so it may be sampled.
     """
 
@@ -62,6 +65,7 @@ class ScoreRow:
     memory_dropped_share: float | None = None
     control_stderr: float | None = None
     control_exact: bool = False
+    opponent_invalid_share: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +94,18 @@ class Evaluation:
     totals: tuple[Total, ...] = ()
     games: Mapping[str, "Evaluation"] = dataclasses.field(default_factory=dict)
     api_usage: ApiUsage | None = None
+
+    @classmethod
+    def of_games(cls, games: Mapping[str, "Evaluation"], usage: ApiUsage) -> "Evaluation":
+        """The evaluations of a run's games, by label, as one."""
+        others = {label: each for label, each in games.items() if label != MAIN}
+        return dataclasses.replace(
+            games[MAIN], games=others, api_usage=usage if usage.calls else None
+        )
+
+    def by_game(self) -> dict[str, "Evaluation"]:
+        """The inverse of `of_games`."""
+        return {MAIN: self, **self.games}
 
     def to_json(self) -> dict[str, Any]:
         result = dataclasses.asdict(dataclasses.replace(self, games={}))

@@ -12,7 +12,8 @@ from mage_jax.games.protocol import AdaptiveOpponent, Game, Outcome
 from mage_jax.games.registry import load_opponent
 from mage_jax.population.pool import Pool
 from mage_jax.rollout.contestants import NOBODY, Contestant, LanguageModel, Lineup, Model, Script
-from mage_jax.rollout.records import MetaEpisode, Turn, reported_episodes
+from mage_jax.rollout.memory import MEMORIES
+from mage_jax.rollout.records import MetaEpisode, OpponentTurn, Turn, reported_episodes
 from mage_jax.scores.results import WHOLE_POOL, Evaluation, ScoreRow, Total
 from mage_jax.scores.trials import Mix, Play, Trial, control_trials, make_trials
 
@@ -55,6 +56,7 @@ class _Result(NamedTuple):
     trial: Trial
     outcomes: Sequence[Outcome]
     turns: Mapping[int, Sequence[Turn]]  # By episode.
+    opponent_turns: Mapping[int, Sequence[OpponentTurn]]
     first_success: float  # Its episode, or infinity.
     weight: float
     paired: Sequence[Outcome] = ()  # For a sampled control, the outcomes with the right memory.
@@ -141,7 +143,7 @@ def _lineups(pool: Pool, seats: int) -> Mix:
 
 def _has_control(settings: Settings, game: Game, agent: Contestant) -> bool:
     rollout = settings.rollout
-    remembers = isinstance(agent, LanguageModel) and rollout.memory != "none"
+    remembers = isinstance(agent, LanguageModel) and MEMORIES[rollout.memory].remembers
     wanted = settings.eval.memory_control and not rollout.stop_on_success
     return wanted and remembers and game.held_out_tasks != 1
 
@@ -158,7 +160,10 @@ def _by_lineup(
         paired = () if trial.origin is None else originals[trial.origin].outcomes
         successes = (number for number, each in enumerate(meta.outcomes, 1) if each.success)
         first, turns = next(successes, math.inf), meta.turns_by_episode()
-        result = _Result(trial, meta.outcomes, turns, first, trial.weight, paired)
+        theirs = collections.defaultdict(list)
+        for turn in meta.opponent_turns:
+            theirs[turn.episode].append(turn)
+        result = _Result(trial, meta.outcomes, turns, theirs, first, trial.weight, paired)
         results[trial.lineup].append(result)
     return results
 
@@ -194,6 +199,7 @@ def _row(
     def share_of_turns(holds: Callable[[Turn], bool]) -> float | None:
         return mean([r.sample(holds(turn)) for r in results for turn in r.turns.get(episode, ())])
 
+    theirs = [r.sample(turn.invalid) for r in results for turn in r.opponent_turns.get(episode, ())]
     scores = measure(lambda outcome: outcome.score)
     passes = [result.sample(result.first_success <= episode) for result in results]
     borrowed = [each.sample(each.outcomes[0].score) for each in controls]
@@ -220,6 +226,7 @@ def _row(
         invalid_share=share_of_turns(lambda turn: turn.invalid),
         cut_off_share=share_of_turns(lambda turn: turn.cut_off),
         memory_dropped_share=share_of_turns(lambda turn: turn.dropped > 0),
+        opponent_invalid_share=mean(theirs),
         control_stderr=standard_error(borrowed),
         control_exact=bool(controls) and all(each.trial.exact for each in controls),
     )

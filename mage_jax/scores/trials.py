@@ -12,7 +12,7 @@ from mage_jax.games.protocol import Game, has_tasks
 from mage_jax.population.matchmaking import episode_starts
 from mage_jax.population.pool import Pool, draw_lineups
 from mage_jax.rollout.contestants import Contestant, LanguageModel, Lineup, lineup_name
-from mage_jax.rollout.records import Matchup, Memory, MetaEpisode, reported_episodes
+from mage_jax.rollout.records import Matchup, MemoryState, MetaEpisode, reported_episodes
 
 Play = Callable[[Sequence[Matchup]], list[MetaEpisode]]
 Mix = Mapping[Lineup | None, float]  # Weights of `Trial.lineup`, which sum to 1.
@@ -144,7 +144,7 @@ class _Donors:
         self._bounds: dict[int, list[float]] = {}
         self._rng = random.Random(0)
         self.exact = all(trial.exact for each in self._by_seat.values() for _, trial in each)
-        self.memories: dict[tuple[int, Memory], float] = collections.defaultdict(float)
+        self.memories: dict[tuple[int, MemoryState], float] = collections.defaultdict(float)
         for seat, donors in self._by_seat.items():
             weights = [trial.weight * mix[trial.lineup] for _, trial in donors]
             self._bounds[seat] = list(itertools.accumulate(weights))
@@ -152,7 +152,7 @@ class _Donors:
                 for (meta, _), weight in zip(donors, weights, strict=True):
                     self.memories[seat, meta.memory[:count]] += weight
 
-    def draw(self, trial: Trial) -> list[Memory]:
+    def draw(self, trial: Trial) -> list[MemoryState]:
         """The memories with which one donor for `trial` started its later episodes."""
         own = trial.matchup
         while True:
@@ -165,7 +165,7 @@ class _Donors:
 
 
 def _on_every_deal(
-    example: Trial, memories: Mapping[tuple[int, Memory], float], deals: int
+    example: Trial, memories: Mapping[tuple[int, MemoryState], float], deals: int
 ) -> Iterator[Trial]:
     for ((seat, memory), weight), deal in itertools.product(memories.items(), range(deals)):
         matchup = dataclasses.replace(
@@ -174,7 +174,7 @@ def _on_every_deal(
         yield Trial(matchup, example.lineup, weight / deals, True)
 
 
-def _with_memory(meta: MetaEpisode, memory: Memory, replay: bool) -> Matchup:
+def _with_memory(meta: MetaEpisode, memory: MemoryState, replay: bool) -> Matchup:
     """The episode of `meta` that follows so many as `memory` holds, with that in the agent's head.
 
     To `replay` the earlier ones brings the opponents to where they were.

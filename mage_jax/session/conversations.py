@@ -2,100 +2,150 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
+from mage_jax.config.settings import DEFAULT
 from mage_jax.errors import UserError
-from mage_jax.tokens.chat import ChatFormat
+from mage_jax.messages import Conversation, Message, read_message
+from mage_jax.tokens.template import Template
 from mage_jax.workdir.layout import Workdir
 
+Lesson = tuple[Conversation, Message]  # A prompt, and the reply that is to be learned.
 
-@dataclasses.dataclass(frozen=True)
-class Conversation:
-    """`messages` are the user's and the assistant's in turn, and end with the assistant's."""
-
-    system: str
-    messages: tuple[str, ...]
+_SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """The conversations of one line of a file, and `where` it is, for a message about it."""
+    """The lessons of one line of a file, and `where` it is, for a message about it."""
 
     where: str
-    conversations: tuple[Conversation, ...]
+    lessons: Sequence[Lesson]
 
 
 def read_chat_file(path: epath.Path) -> Iterator[Line]:
-    """Each line is `{"messages": [{"role": …, "content": …}, …]}`, or that list alone."""
-    for where, row in _rows(path):
-        messages = row.get("messages") if isinstance(row, dict) else row
-        if not isinstance(messages, list) or not all(map(_is_message, messages)):
-            raise UserError(
-                f'{where} must hold "messages": a list of objects whose "role" and "content" are'
-                " text."
-            )
-        has_system = bool(messages) and messages[0]["role"] == "system"
-        system, rest = messages[0]["content"] if has_system else "", messages[has_system:]
-        roles = [message["role"] for message in rest]
-        if not rest or roles != ["user", "assistant"] * (len(rest) // 2):
-            raise UserError(
-                f"{where} has the roles {roles}. After any system message, user and assistant must"
-                " take turns, and the assistant must come last."
-            )
-        yield Line(where, (Conversation(system, tuple(each["content"] for each in rest)),))
+    """Each line is a conversation, as chat messages, a prompt and its completion, or ShareGPT."""
+    return _lines(path, _chat_lessons)
 
 
 def read_transcripts(workdir: Workdir) -> Iterator[Line]:
     """The turns of each saved meta-episode, less those that were invalid or cut off."""
-    workdir.read_settings()  # Says so if there is no run.
-    chat = workdir.read_spec().chat
+    prompts, template = workdir.read_settings().prompts, Template(workdir.read_spec().chat)
+    may_have_system = prompts.system not in ("", DEFAULT) or bool(prompts.builder)
+    forms = [template.around("system", "user")] * may_have_system + [template.around("user")]
+
+    def lessons(row: Any) -> list[Lesson]:
+        try:
+            return [
+                (_asked_in(turn, forms), Message("assistant", (turn["response"],)))
+                for turn in row["turns"]
+                if not _is_faulty(turn)
+            ]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UserError("It is not a transcript.") from error
+
     for path in sorted(workdir.transcripts.glob("*.jsonl")):
-        for where, row in _rows(path):
-            try:
-                sound = [turn for turn in row["turns"] if not _is_faulty(turn)]
-                yield Line(where, tuple(_untemplated(turn, chat) for turn in sound))
-            except (KeyError, TypeError) as error:
-                raise UserError(f"{where} is not a transcript.") from error
+        yield from _lines(path, lessons)
 
 
-def _rows(path: epath.Path) -> Iterator[tuple[str, Any]]:
+def _lines(path: epath.Path, read: Callable[[Any], list[Lesson]]) -> Iterator[Line]:
     try:
         lines = path.read_bytes().decode("utf-8-sig").split("\n")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"Cannot read {path} as UTF-8 text: {error}") from error
     for number, line in enumerate(lines, start=1):
-        if line.strip():
-            where = f"Line {number} of {path}"
-            try:
-                row = json.loads(line)
-                json.dumps(row, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
-            except ValueError as error:
-                raise UserError(
-                    f"{where} is not JSON: {getattr(error, 'msg', error)}. Each line must be one"
-                    " whole JSON value."
-                ) from error
-            yield where, row
+        if not line.strip():
+            continue
+        where = f"Line {number} of {path}"
+        try:
+            row = json.loads(line)
+            json.dumps(row, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
+            lessons = read(row)
+        except ValueError as error:
+            raise UserError(
+                f"{where} is not JSON: {getattr(error, 'msg', error)}. Each line must be one whole"
+                " JSON value."
+            ) from error
+        except RecursionError:
+            raise UserError(f"{where} is nested too deeply.") from None
+        except UserError as error:
+            raise UserError(f"{where} cannot be used. {error}") from error
+        yield Line(where, lessons)
 
 
-def _is_message(message: Any) -> bool:
-    keys = ("role", "content")
-    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in keys)
+def _chat_lessons(row: Any) -> list[Lesson]:
+    """One for each of the assistant's messages, unless it is in the prompt or has the weight 0."""
+    row = row if isinstance(row, dict) else {"messages": row}
+    context, rest = _stored_messages(row)
+    stored = [*context, *rest]
+    messages, tools = tuple(map(read_message, stored)), _tools(row.get("tools"))
+    roles = [message.role for message in messages]
+    if "assistant" not in roles[len(context) :] or "user" not in roles[: roles.index("assistant")]:
+        raise UserError(f"It has the roles {roles}, but a user must ask and the assistant reply.")
+    lessons = []
+    for at in range(len(context), len(messages)):
+        if (weight := stored[at].get("weight")) not in (None, 0, 1):
+            raise UserError(f'A message\'s "weight" is 0 or 1, not {weight!r:.60}.')
+        if roles[at] == "assistant" and weight != 0:
+            lessons.append((Conversation(messages[:at], tools), messages[at]))
+    return lessons
+
+
+def _stored_messages(row: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The messages that are only read, and those that follow them."""
+    if isinstance(row.get("messages"), list):
+        return [], row["messages"]
+    if isinstance(row.get("conversations"), list):
+        system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
+        return system, list(map(_from_share_gpt, row["conversations"]))
+    if all(isinstance(row.get(key), str | list) for key in ("prompt", "completion")):
+        return _as_messages(row["prompt"], "user"), _as_messages(row["completion"], "assistant")
+    raise UserError(
+        'It must hold "messages", or "prompt" and "completion", or ShareGPT\'s "conversations".'
+    )
+
+
+def _as_messages(stored: str | list[Any], role: str) -> list[Any]:
+    return [{"role": role, "content": stored}] if isinstance(stored, str) else stored
+
+
+def _from_share_gpt(stored: Any) -> Any:
+    if not isinstance(stored, dict) or not isinstance(speaker := stored.get("from"), str):
+        return stored
+    if speaker == "function_call" and isinstance(stored.get("value"), str):
+        calls = json.loads(stored["value"])
+        calls = calls if isinstance(calls, list) else [calls]
+        return stored | {"role": "assistant", "tool_calls": calls}
+    return stored | {"role": _SHARE_GPT_ROLES.get(speaker, speaker), "content": stored.get("value")}
+
+
+def _tools(stored: Any) -> tuple[str, ...]:
+    """Data sets often keep the list as JSON inside a string."""
+    tools = json.loads(stored) if stored and isinstance(stored, str) else stored or []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise UserError(f'"tools" is a list of JSON schemas, not {tools!r:.60}.')
+    return tuple(json.dumps(tool, ensure_ascii=False) for tool in tools)
 
 
 def _is_faulty(turn: dict[str, Any]) -> bool:
-    """Transcripts of the first release record only the penalty."""
+    """The earliest transcripts of format 1 record only the penalty."""
     return turn["invalid"] or turn["cut_off"] if "invalid" in turn else turn["penalty"] > 0
 
 
-def _untemplated(turn: dict[str, Any], chat: ChatFormat) -> Conversation:
-    """The turn without its run's chat template, so that another model can take it in its own."""
-    system, message = "", turn["prompt"].removesuffix(chat.closing)
-    if chat.opening and message.startswith(chat.opening):
-        message = message.removeprefix(chat.opening)
-    elif chat.around_system and chat.around_system[1] in message:
-        before, after = chat.around_system
-        system, _, message = message.removeprefix(before).partition(after)
-    return Conversation(system, (message, turn["response"]))
+def _asked_in(turn: dict[str, Any], forms: Sequence[Sequence[str]]) -> Conversation:
+    """Format 1 records only the prompt's text, from which its template's own has to be taken.
+
+    Args:
+      forms: The texts that the template puts round each set of messages that the run could send.
+    """
+    if "messages" in turn:
+        return Conversation(tuple(map(read_message, turn["messages"])))
+    for opening, *between, closing in filter(None, forms):
+        text = turn["prompt"].removeprefix(opening).removesuffix(closing)
+        if turn["prompt"].startswith(opening) and all(each in text for each in between):
+            system, _, user = text.partition(between[0]) if between else ("", "", text)
+            return Conversation.asking(user, system=system)
+    return Conversation.asking(turn["prompt"])

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 
 from mage_jax import tracking
+from mage_jax.config import mixture
 from mage_jax.config.inputs import TEMPLATES
 from mage_jax.config.settings import Settings
 from mage_jax.credit import Credit
 from mage_jax.devices import hosts
 from mage_jax.errors import UserError
-from mage_jax.rollout.prompts import spelt_out
 from mage_jax.rollout.records import MetaEpisode
 from mage_jax.scores.results import Evaluation
 from mage_jax.session.session import Session
@@ -75,8 +75,8 @@ class RunLogger:
             self.workdir.evaluations, logs.to_line({"step": step, **evaluation.to_json()})
         )
         scores = {
-            f"eval/{label and f'game/{label}/'}{row.opponent}/episode_{row.episode}": row.score
-            for label, each in {"": evaluation, **evaluation.games}.items()
+            f"eval/{mixture.metric_prefix(label)}{row.opponent}/episode_{row.episode}": row.score
+            for label, each in evaluation.by_game().items()
             for row in each.rows
             if row.score is not None
         }
@@ -113,16 +113,16 @@ def store_settings(workdir: Workdir, session: Session) -> None:
 
 def describe_wording(session: Session) -> str:
     """The text of `prompts.json`: every template spelt out, the rules, and any builder's code."""
-    settings, game = session.settings, session.game
-    prompts = spelt_out(settings.prompts, settings.rollout, game.seats)
+    prompts = session.prompter.wording
     wording = {"templates": {name: getattr(prompts, name) for name in TEMPLATES}}
     builder = None
     if prompts.builder:
         module = inspect.getmodule(import_object(prompts.builder))
         builder = {"name": prompts.builder, "source": module and inspect.getsource(module)}
-    described = wording | {"rules": game.rules.strip(), "builder": builder}
-    if others := {label: each.game.rules.strip() for label, each in session.games.items() if label}:
-        described |= {"mixture": others}
+    rules = {label: each.game.rules.strip() for label, each in session.games.items()}
+    described = wording | {"rules": rules.pop(mixture.MAIN), "builder": builder}
+    if rules:
+        described |= {"mixture": rules}
     return json.dumps(described, indent=2) + "\n"
 
 

@@ -172,5 +172,6 @@ def _claim(workdir: Workdir, session: Session) -> Iterator[str]:
         if hosts.is_leader():
             if not workdir.has_trained():  # Else the logger stores them, with the first new step.
                 store_settings(workdir, session)
-            workdir.write_spec(session.spec)
+            if session.spec != session.stored_spec:
+                workdir.write_spec(session.spec)
         yield token

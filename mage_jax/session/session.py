@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import jax
 from ml_collections import ConfigDict
 
+from mage_jax.config.mixture import MAIN
 from mage_jax.config.settings import DEFAULT, Settings
 from mage_jax.config.validation import freeze
 from mage_jax.devices import hosts, kernels, memory
@@ -23,11 +24,9 @@ from mage_jax.models.spec import ModelSpec
 from mage_jax.population.pool import Population
 from mage_jax.rollout.contestants import AGENT, Contestant
 from mage_jax.rollout.endpoints import Endpoints
-from mage_jax.rollout.players import Playing
+from mage_jax.rollout.models import ChatRequest, Playing
 from mage_jax.rollout.prompts import Prompter
-from mage_jax.rollout.records import ChatRequest
-from mage_jax.rollout.replies import ReplyFormat, reply_format
-from mage_jax.rollout.worker import WorkerSetup, collecting_rarely
+from mage_jax.rollout.worker import collecting_rarely
 from mage_jax.rollout.workers import GameWorkers
 from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
@@ -41,7 +40,9 @@ from mage_jax.session.settings import (
     load_games,
 )
 from mage_jax.session.weights import ModelWeights, Policies, make_spec
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
+from mage_jax.tokens.requests import Request
+from mage_jax.tokens.template import Template
 from mage_jax.workdir import storage
 from mage_jax.workdir.checkpoints import read_weights
 from mage_jax.workdir.layout import Workdir
@@ -65,13 +66,13 @@ class Session:
 
     @functools.cached_property
     def games(self) -> dict[str, LoadedGame]:
-        """By their labels in `game.mixture`, after the main game, whose label is empty."""
+        """By their labels."""
         return load_games(self.settings)
 
     @property
     def game(self) -> Game:
         """The main game."""
-        return self.games[""].game
+        return self.games[MAIN].game
 
     @functools.cached_property
     def files(self) -> ModelFiles:
@@ -80,12 +81,14 @@ class Session:
     @functools.cached_property
     def spec(self) -> ModelSpec:
         spec = self.stored_spec or make_spec(self.settings, self.games, self.files)
-        if self.settings.prompts.system not in ("", DEFAULT) and not spec.chat.around_system:
-            # Runs of the first release stored only the template around a user message.
-            around = make_spec(self.settings, self.games, self.files).chat.around_system
-            spec = dataclasses.replace(
-                spec, chat=dataclasses.replace(spec.chat, around_system=around)
+        has_system = self.settings.prompts.system not in ("", DEFAULT)
+        if self.stored_spec and has_system and not Template(spec.chat).around("system", "user"):
+            # The earliest runs of format 1 stored only the template's text round a user message.
+            whole = make_spec(self.settings, self.games, self.files).chat
+            chat = dataclasses.replace(
+                spec.chat, templates=whole.templates, variables=whole.variables
             )
+            return dataclasses.replace(spec, chat=chat)
         return spec
 
     @functools.cached_property
@@ -97,10 +100,6 @@ class Session:
     @functools.cached_property
     def prompter(self) -> Prompter:
         return Prompter(self.game, self.settings.rollout, self.settings.prompts)
-
-    @functools.cached_property
-    def replies(self) -> ReplyFormat:
-        return reply_format(self.settings.rollout, self.codec)
 
     @functools.cached_property
     def placement(self) -> Placement:
@@ -137,11 +136,8 @@ class Session:
     @contextlib.contextmanager
     def runner(self, stop: hosts.StopRequest | None = None) -> Iterator[RolloutRunner]:
         """Starts this host's game workers and sampler, and ends the workers afterwards."""
-        settings = self.settings
-        mixture = {label: each.settings.game for label, each in self.games.items() if label}
-        chat = self.spec.chat
-        setup = WorkerSetup(settings.game, settings.rollout, settings.prompts, chat, mixture)
-        with contextlib.closing(GameWorkers(setup, settings.api)) as workers, collecting_rarely():
+        workers = GameWorkers(self.settings, self.spec.chat)
+        with contextlib.closing(workers), collecting_rarely():
             yield RolloutRunner(workers, self.make_sampler(), stop or hosts.StopRequest())
 
 
@@ -195,7 +191,9 @@ class LocalRunner:
             except StopIteration as stop:
                 return stop.value
             before_response()
-            if isinstance(request, ChatRequest):
+            if isinstance(request, Request):
+                (response,) = scheduler.complete([request])
+            elif isinstance(request, ChatRequest):
                 response = self._endpoints.call(request)
             else:
-                (response,) = scheduler.complete([request])
+                response = request.result()

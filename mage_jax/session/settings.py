@@ -9,7 +9,6 @@ from ml_collections import ConfigDict
 from mage_jax import paths
 from mage_jax.config import mixture
 from mage_jax.config.inputs import with_file_read
-from mage_jax.config.mixture import split
 from mage_jax.config.settings import SCRIPTED, MeshSettings, Settings
 from mage_jax.config.validation import freeze
 from mage_jax.errors import UserError
@@ -28,14 +27,16 @@ from mage_jax.population import pool
 from mage_jax.population.pool import named_opponents, parse_pool
 from mage_jax.rollout.contestants import SNAPSHOTS, Contestant, Endpoint, Script, Snapshot
 from mage_jax.rollout.endpoints import check_endpoint
-from mage_jax.rollout.rehearsal import check_budgets, probe_game
+from mage_jax.rollout.prompts import Prompter
+from mage_jax.rollout.rehearsal import check_budgets, rehearse
+from mage_jax.rollout.replies import reply_format
 from mage_jax.session import sources
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.user_code import import_function, printing_to_stderr
 from mage_jax.workdir import storage
 from mage_jax.workdir.layout import Workdir
 
-_PROBED_EPISODES = 8
+_REHEARSED_EPISODES = 8
 
 
 def for_training(config: ConfigDict, workdir: Workdir) -> Settings:
@@ -104,28 +105,22 @@ def load_games(settings: Settings) -> dict[str, LoadedGame]:
     _check_schedules(settings)
     if settings.credit.function:
         import_function(settings.credit.function, "credit.function")
-    if settings.rollout.guided and settings.rollout.constrained:
-        raise UserError("rollout.guided is for free text: set rollout.constrained=false as well.")
-    parts, games = split(settings), {}
+    parts, games = mixture.split(settings), {}
     if not any(each.game.weight for each in parts.values()):
         raise UserError("Every game has the weight 0, so there is none to train on.")
     for label, own in parts.items():
-        try:
+        with mixture.blaming(label):
             games[label] = LoadedGame(_load_checked(own), own)
-        except UserError as error:
-            if not label:
-                raise
-            raise UserError(f"In game.mixture.{label}: {error}") from error
     return games
 
 
 def _load_checked(settings: Settings) -> Game:
-    name, rollout = settings.game.name, settings.rollout
+    name, replies = settings.game.name, reply_format(settings.rollout)
     game = load_game(name, settings.game.options)
     if name in ADAPTERS or name not in BUILT_IN:
         has_endpoint = any(isinstance(each, Endpoint) for each in named_opponents(settings))
         with printing_to_stderr():
-            quick_check(game, can_stall=has_endpoint or not rollout.constrained)
+            quick_check(game, can_stall=has_endpoint or replies.is_free)
     _check_opponents(settings, game)
     return game
 
@@ -136,8 +131,8 @@ def check_lengths(
     """Raises `UserError` unless the games' prompts, the tokenizer and the model fit each other."""
     rollout = settings.rollout
     for each in games.values():
-        probed = probe_game(each.game, rollout, settings.prompts, _PROBED_EPISODES)
-        check_budgets(probed, rollout, codec)
+        prompter = Prompter(each.game, rollout, settings.prompts)
+        check_budgets(rehearse(each.game, prompter, _REHEARSED_EPISODES), prompter, codec)
     architecture, length = spec.architecture, rollout.sequence_tokens
     if codec.size > architecture.vocabulary:
         raise UserError(

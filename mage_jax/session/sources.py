@@ -16,6 +16,7 @@ from mage_jax.models.decoder import Decoder
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import ModelSpec
 from mage_jax.rollout.contestants import OtherRun, parse_contestant
+from mage_jax.rollout.replies import reply_format
 from mage_jax.workdir.checkpoints import read_weights, saved_steps
 from mage_jax.workdir.layout import Workdir
 
@@ -179,7 +180,7 @@ def with_absolute_path(model: ModelSettings) -> ModelSettings:
 
 def thinks(settings: Settings) -> bool:
     """Whether the chat template is to be in its thinking mode."""
-    return settings.model.thinking and not settings.rollout.constrained
+    return settings.model.thinking and reply_format(settings.rollout).is_free
 
 
 def _earlier_run(model: ModelSettings) -> OtherRun | None:

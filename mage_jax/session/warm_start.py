@@ -20,7 +20,7 @@ from mage_jax.learning.update import Rates
 from mage_jax.population.matchmaking import demonstration_matchups
 from mage_jax.population.pool import Population
 from mage_jax.rollout.players import scripted_notes
-from mage_jax.rollout.rehearsal import probe_game
+from mage_jax.rollout.rehearsal import rehearse
 from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.session import recovery
 from mage_jax.session.conversations import Line, read_chat_file, read_transcripts
@@ -97,7 +97,7 @@ def open_source(session: Session) -> Source:
     """The source that the config names. All of it is checked now, before anything is compiled."""
     settings = session.settings
     if settings.warm_start.source == SCRIPTED:
-        last = probe_game(session.game, settings.rollout, settings.prompts, 1)[-1]
+        last = rehearse(session.game, session.prompter, 1)[-1]
         scripted_notes(session.game, last.view, settings.warm_start.notes)
         return functools.partial(_scripted, session)
     path = storage.resolve(settings.warm_start.source)
@@ -112,27 +112,25 @@ def _scripted(session: Session, runner: RolloutRunner, step: int) -> list[Exampl
     matchups = demonstration_matchups(session.games, step)
     played = runner.play(matchups, {}, SamplingOptions(1.0))
     turns = (turn for meta in played for turn in meta.turns if not turn.invalid)
-    return list(filter(None, (make_example(t.request.prompt, t.response, 0.0) for t in turns)))
+    return list(filter(None, (make_example(t.prompt, t.response, 0.0) for t in turns)))
 
 
 def _encode(line: Line, session: Session) -> list[Example]:
-    """An example for each message of the assistant."""
-    codec, limit, examples = session.codec, session.placement.rows.tokens, []
-    for conversation in line.conversations:
-        system, messages = conversation.system, conversation.messages
-        for at in range(1, len(messages), 2):
-            try:
-                prompt = codec.encode_conversation(system, messages[:at])
-            except UserError as error:
-                raise UserError(f"{line.where} cannot be used. {error}") from error
-            example = make_example(prompt, given_response(codec.encode_reply(messages[at])), 0.0)
-            assert example
-            if len(example.context) > limit:
-                raise UserError(
-                    f"{line.where} takes {len(example.context)} tokens, but a packed row holds"
-                    f" {limit}. Shorten it, or raise learner.row_tokens."
-                )
-            examples.append(example)
+    """An example for each of the line's lessons."""
+    limit, examples = session.placement.rows.tokens, []
+    for conversation, reply in line.lessons:
+        try:
+            prompt, tokens = session.codec.encode_example(conversation, reply)
+        except UserError as error:
+            raise UserError(f"{line.where} cannot be used. {error}") from error
+        example = make_example(prompt, given_response(tokens), 0.0)
+        assert example
+        if len(example.context) > limit:
+            raise UserError(
+                f"{line.where} takes {len(example.context)} tokens, but a packed row holds"
+                f" {limit}. Shorten it, or raise learner.row_tokens."
+            )
+        examples.append(example)
     return examples
 
 

@@ -29,15 +29,15 @@ from mage_jax.rollout.contestants import (
     Snapshot,
 )
 from mage_jax.rollout.players import scripted_notes
-from mage_jax.rollout.prompts import spelt_out
-from mage_jax.rollout.rehearsal import probe_game
-from mage_jax.rollout.replies import TAGS
+from mage_jax.rollout.prompts import Prompter
+from mage_jax.rollout.rehearsal import rehearse
+from mage_jax.rollout.replies import TAGS, Guided, reply_format
 from mage_jax.session.sources import files_of, source_of, thinks
-from mage_jax.tokens.chat import Codec, same_vocabulary
+from mage_jax.tokens.codec import Codec, same_vocabulary
 from mage_jax.workdir.checkpoints import read_snapshot, read_weights
 from mage_jax.workdir.layout import Workdir
 
-_PROBED_EPISODES = 256
+_REHEARSED_EPISODES = 256
 _MOST_ACTION_TOKENS = 256
 
 
@@ -49,19 +49,22 @@ def make_spec(settings: Settings, games: Mapping[str, LoadedGame], files: ModelF
     lines: list[str] = []
     words = list(rollout.note_words)
     for each in games.values():
-        probed = probe_game(each.game, rollout, settings.prompts, _PROBED_EPISODES)
-        lines += (line for turn in probed for line in turn.prompt.blocks())
-        lines += {turn.prompt.system: None for turn in probed if turn.prompt.system}
-        moves = (turn.view.actions or [turn.action] for turn in probed if turn.kind == "play")
+        prompter = Prompter(each.game, rollout, settings.prompts)
+        turns = rehearse(each.game, prompter, _REHEARSED_EPISODES)
+        lines += (line for turn in turns for line in turn.prompt.blocks())
+        lines += {turn.prompt.system: None for turn in turns if turn.prompt.system}
+        moves = (turn.view.actions or [turn.action] for turn in turns if turn.kind == "play")
         words += sorted({action for some in moves for action in some} - {""})[:_MOST_ACTION_TOKENS]
-        if rollout.episodes > _PROBED_EPISODES:  # Or later headings would be spelt out in letters.
-            heading = spelt_out(settings.prompts, rollout, each.game.seats).heading
+        if (
+            rollout.episodes > _REHEARSED_EPISODES
+        ):  # Or later headings would be spelt out in letters.
+            heading = prompter.wording.heading
             words += filter(None, f"{heading}\n".split("{episode}"))
             words += (f"{number:02}" for number in range(100) if "{episode}" in heading)
-        if rollout.guided or settings.warm_start.steps:
+        if prompter.replies.form is Guided or settings.warm_start.steps:
             words += TAGS
         if settings.warm_start.steps and settings.warm_start.source == SCRIPTED:
-            endings = (turn.view for turn in probed if turn.kind == "reflect")
+            endings = (turn.view for turn in turns if turn.kind == "reflect")
             sorts = settings.warm_start.notes
             notes = {note for view in endings for note in scripted_notes(each.game, view, sorts)}
             # With a note's first word as a token of its own, the model chooses what to write about
@@ -89,7 +92,7 @@ class ModelWeights:
         self._checked: list[Any] = []  # What `check` has loaded, until `untrained` hands it over.
         self._decoder = placement.learner.decoder
         self._collection = placement.learner.collection
-        open_tokens = codec.open_tokens(settings.rollout.constrained, settings.rollout.note_words)
+        open_tokens = reply_format(settings.rollout).open_tokens(codec)
         self.writable = np.zeros(self._decoder.architecture.vocabulary, bool)
         self.writable[np.array(open_tokens)] = True
 

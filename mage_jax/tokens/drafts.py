@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from mage_jax.tokens.chat import END_THINKING, START_THINKING, Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import (
     Choice,
     Drawn,
@@ -15,6 +15,7 @@ from mage_jax.tokens.requests import (
     Tokens,
     allowed_tokens,
 )
+from mage_jax.tokens.template import END_THINKING, START_THINKING
 
 
 @dataclasses.dataclass(frozen=True)

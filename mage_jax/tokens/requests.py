@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 
+from mage_jax.seeds import Seed
+
 Tokens = tuple[int, ...]
 
 
@@ -93,15 +95,13 @@ class Request:
 
     Attributes:
       begun: The start of the response, if an earlier step drew one.
-      shift: Added to each uniform number that `seed` gives, modulo 1.
     """
 
     prompt: Tokens
     policy: str
-    seed: int
+    seed: Seed
     segments: tuple[Segment, ...]
     begun: Response | None = None
-    shift: float = 0
 
 
 def given_response(tokens: Tokens) -> Response:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -12,11 +13,10 @@ from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import from_config, to_config
 from mage_jax.models.spec import ModelSpec, starts_at_random
-from mage_jax.tokens.chat import ChatFormat
-from mage_jax.workdir import storage
+from mage_jax.tokens.template import ChatFormat
+from mage_jax.workdir import formats, storage
 from mage_jax.workdir.storage import LOCK_FILE
 
-FORMAT = 1
 _PACKAGES = ("mage-jax", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "open_spiel")
 # With any of these changed, the stored weights would mean something else.
 _MODEL_FIELDS = (
@@ -90,34 +90,34 @@ class Workdir:
         if not self.config.exists():
             raise UserError(f"There is no run in {self.root}.")
         stored = self._read(self.config)
-        if not isinstance(stored.get("format"), int):
+        if "format" not in stored:
             raise self._foreign()
-        if stored["format"] > FORMAT:
-            raise UserError(
-                f"{self.root} has format {stored['format']}, but this version of mage-jax reads up"
-                f" to {FORMAT}. Upgrade it."
-            )
-        if "config" not in stored:
-            raise self._foreign()
+        stored = self._migrated(self.config, stored, formats.CONFIG_MIGRATIONS)
         return validation.freeze(stored["config"])
 
     def write_settings(self, settings: Settings) -> None:
         versions = {package: metadata.version(package) for package in _PACKAGES}
-        stored = {"format": FORMAT, "config": dataclasses.asdict(settings), "versions": versions}
+        stored = {
+            "format": formats.FORMAT,
+            "config": dataclasses.asdict(settings),
+            "versions": versions,
+        }
         storage.write(self.config, json.dumps(stored, indent=2) + "\n")
 
     def read_spec(self) -> ModelSpec:
-        stored = self._read(self.model)
+        stored = self._migrated(self.model, self._read(self.model), formats.MODEL_MIGRATIONS)
         try:
-            chat = ChatFormat(**validation.as_stored("chat", stored["chat"]))
-            revisions = stored["revision"], stored.get("base_revision")
+            chat = ChatFormat(
+                **stored["chat"] | {"stop_tokens": tuple(stored["chat"]["stop_tokens"])}
+            )
+            revisions = stored["revision"], stored["base_revision"]
             return ModelSpec(from_config(stored["architecture"]), chat, *revisions)
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.model} is damaged: {error}") from error
 
     def write_spec(self, spec: ModelSpec) -> None:
         stored = dataclasses.asdict(spec) | {"architecture": to_config(spec.architecture)}
-        storage.write(self.model, json.dumps(stored) + "\n")
+        storage.write(self.model, json.dumps({"format": formats.FORMAT} | stored) + "\n")
 
     def check_resumable(self, settings: Settings) -> list[str]:
         """Describes how `settings` differ from the stored ones, or raises if they may not."""
@@ -164,6 +164,22 @@ class Workdir:
         if not isinstance(stored, dict):
             raise self._foreign()
         return stored
+
+    def _migrated(
+        self, path: Any, stored: formats.Stored, migrations: Sequence[formats.Migration]
+    ) -> formats.Stored:
+        number = stored.get("format", 1)
+        if type(number) is not int or number < 1:
+            raise self._foreign()
+        if number > formats.FORMAT:
+            raise UserError(
+                f"{self.root} has format {number}, but this version of mage-jax reads up to"
+                f" {formats.FORMAT}. Upgrade it."
+            )
+        try:
+            return formats.migrated(stored, migrations)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is damaged: {error}") from error
 
     def _foreign(self) -> UserError:
         return UserError(f"{self.root} holds something other than a run. Choose another folder.")

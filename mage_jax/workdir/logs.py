@@ -11,7 +11,7 @@ from etils import epath
 
 from mage_jax.credit import Credit
 from mage_jax.rollout.records import MetaEpisode
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.workdir import storage
 
 
@@ -67,6 +67,7 @@ def transcript_line(
             "episode": turn.episode,
             "kind": turn.kind,
             "anchor": turn.anchor,
+            "messages": [message.to_json() for message in turn.conversation.messages],
             "prompt": prompt,
             "response": response,
             "reward": turn.reward,

@@ -5,7 +5,7 @@ import pytest
 
 from mage_jax.games.kuhn import Kuhn
 from mage_jax.sampling.scheduler import Scheduler
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import given_response
 from mage_jax.workdir.layout import Workdir
 from tests.commands import call, train

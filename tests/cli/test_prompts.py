@@ -17,7 +17,7 @@ def last_prompt(note="n", **wording):
     replies = in_turn(BET, f"<remark>{note}</remark>", "oops", BET)
     rollout = {"constrained": False, "memory": "reflection"}
     meta = play(matchup(starts=(4, 4)), replies, prompts=PromptSettings(**wording), **rollout)
-    return text_of(meta.turns[-1].request)
+    return text_of(meta.turns[-1])
 
 
 def printed(*flags):

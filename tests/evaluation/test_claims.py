@@ -26,7 +26,7 @@ def test_a_sampled_control_beside_an_exact_score_has_its_error():
 def test_memory_that_did_not_fit_the_prompt_is_reported_beside_the_score():
     log = []
     roomy = evaluate(by_table, log=log, episodes=2, tasks=4, memory_control=False)
-    longest = max(len(turn.request.prompt) for meta in log[0] for turn in meta.turns)
+    longest = max(len(turn.prompt) for meta in log[0] for turn in meta.turns)
     tight = evaluate(
         by_table, rollout={"prompt_tokens": longest}, episodes=5, tasks=4, memory_control=False
     )

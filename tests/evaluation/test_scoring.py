@@ -38,7 +38,7 @@ def evaluate(agent, pool=PAPER_POOL, held_out=(), game=KUHN, log=None, rollout=N
     """`agent` is a scripted policy's name, or a sampler. `log` collects what is played."""
     rollout = {"episodes": 2, "memory": "history"} | (rollout or {})
     settings = freeze({"rollout": rollout, "eval": {"tasks": 256} | how})
-    runner = MetaEpisodeRunner(game, settings.rollout, settings.prompts, CODEC)
+    runner = MetaEpisodeRunner(game, settings, CODEC)
 
     def play(matchups):
         played = [finish(runner.play(matchup), agent) for matchup in matchups]

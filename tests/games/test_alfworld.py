@@ -7,14 +7,13 @@ import sys
 
 import pytest
 
-from mage_jax.config.settings import GameSettings, RolloutSettings
+from mage_jax.config.settings import GameSettings, RolloutSettings, Settings
 from mage_jax.errors import UserError
 from mage_jax.games import alfworld
 from mage_jax.games.alfworld import AlfWorld
 from mage_jax.games.checks import check_game
 from mage_jax.games.protocol import IllegalAction, Outcome
 from mage_jax.rollout.contestants import NOBODY
-from mage_jax.rollout.worker import WorkerSetup
 from mage_jax.rollout.workers import GameWorkers
 from tests.games.alfworld_helpers import (
     extract_real_games,
@@ -193,8 +192,8 @@ def test_the_planner_wins_real_games_through_the_game_host(real_games, split, ta
     commands = [command.replace("put ", "move ").replace(" in/on ", " to ") for command in commands]
     answer = scripts.in_turn(*(f"<think>Next.</think><action>{c}</action>" for c in commands))
     rollout = RolloutSettings(constrained=False, prompt_tokens=16384)
-    setup = WorkerSetup(GameSettings("alfworld", options), rollout, scripts.PROMPTS, scripts.CHAT)
-    with contextlib.closing(GameWorkers(setup)) as hosts:
+    settings = Settings(game=GameSettings("alfworld", options), rollout=rollout)
+    with contextlib.closing(GameWorkers(settings, scripts.CHAT)) as hosts:
         sampler = scripts.Rounds(answer)
         (meta,) = hosts.play([scripts.matchup(NOBODY, (0,), held_out=True)], sampler)
     assert meta.outcomes == (WIN,)

@@ -7,18 +7,19 @@ import pyspiel
 import pytest
 
 import mage_jax
-from mage_jax.config.settings import RolloutSettings
+from mage_jax.config.settings import RolloutSettings, Settings
 from mage_jax.games.bandit import Bandit
+from mage_jax.games.episodes import at_once
 from mage_jax.games.roshambo import BOTS, Roshambo
 from mage_jax.rollout.contestants import NOBODY, Script
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
-from tests.rollout.scripts import CODEC, PROMPTS, dice, matchup
+from tests.rollout.scripts import CODEC, dice, matchup
 
 THROWS = ("rock", "paper", "scissors")
 
 
 def runner(game):
-    return MetaEpisodeRunner(game, RolloutSettings(memory="none"), PROMPTS, CODEC)
+    return MetaEpisodeRunner(game, Settings(rollout=RolloutSettings(memory="none")), CODEC)
 
 
 @pytest.mark.parametrize("game", [Bandit, Roshambo])
@@ -45,7 +46,7 @@ def test_greedy_play_of_ten_pulls_comes_close_to_the_bayes_optimum():
         matchup(NOBODY, range(10 * n, 10 * n + 10), agent=Script("greedy"), task=n)
         for n in range(2000)
     )
-    played = map(bandit.play_without_model, pairings)
+    played = (at_once(bandit.play(each)) for each in pairings)
     total = statistics.fmean(sum(outcome.score for outcome in meta.outcomes) for meta in played)
     assert total == pytest.approx(6.6, abs=0.15)
 
@@ -92,5 +93,5 @@ def test_interleaved_matches_against_all_43_bots_replay_from_their_seeds():
 
 def test_a_bot_plays_on_past_the_length_of_its_match():
     pairing = matchup("rockbot", range(1003), agent=Script("copybot"))
-    scores = [each.score for each in runner(Roshambo()).play_without_model(pairing).outcomes]
+    scores = [each.score for each in at_once(runner(Roshambo()).play(pairing)).outcomes]
     assert len(scores) == 1003 and sum(scores) >= 1001

@@ -6,7 +6,8 @@ from mage_jax.config.settings import PromptSettings, RolloutSettings
 from mage_jax.games.checks import check_game
 from mage_jax.games.openspiel.any_game import AnySpielGame
 from mage_jax.games.registry import load_game
-from mage_jax.rollout.rehearsal import probe_game
+from mage_jax.rollout.prompts import Prompter
+from mage_jax.rollout.rehearsal import rehearse
 from tests.games.two_player import match, played
 
 TURN_BASED = [
@@ -89,7 +90,8 @@ def test_a_simultaneous_move_stays_hidden_until_all_have_moved(name):
 
 
 def test_a_long_game_is_probed_only_so_far():
-    probed = probe_game(AnySpielGame("chess"), RolloutSettings(), PromptSettings(), 256)
+    game = AnySpielGame("chess")
+    probed = rehearse(game, Prompter(game, RolloutSettings(), PromptSettings()), 256)
     assert 500 < len(probed) < 10_000  # All 256 games have about 90,000 turns.
 
 

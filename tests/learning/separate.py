@@ -48,7 +48,7 @@ def naive_gradient(scored, arrays, reference, collection):
     sequences, allowed = np.zeros((shape[0], shape[1] + 1), int), np.ones((*shape, 64), bool)
     weight, advantages, old = np.zeros((3, *shape), np.float32)
     for row, (turn, advantage) in enumerate(scored):
-        prompt, tokens = turn.request.prompt, turn.response.tokens
+        prompt, tokens = turn.prompt, turn.response.tokens
         sequences[row, : len(prompt + tokens)] = prompt + tokens
         places = row, slice(len(prompt) - 1, len(prompt + tokens) - 1)
         allowed[places] = toy.permitted(turn.request, tokens)

@@ -45,7 +45,7 @@ def test_every_sampled_token_is_trained_once_in_its_own_context(turns, rows, tok
     for index, turn in enumerate(turns):
         reply = turn.response.tokens
         for at in CHOSEN[reply] if toy.choices_of(turn.request) else range(len(reply)):
-            expected.append((index, turn.request.prompt + reply[:at], reply[at]))
+            expected.append((index, turn.prompt + reply[:at], reply[at]))
     batch, _ = packed(turns, RowShape(rows, tokens, chunk=4, shorter=(tokens - 2, 4)))
     assert trained(batch) == sorted(expected)
     for targets in batch.targets:

@@ -6,11 +6,12 @@ import pytest
 from mage_jax.config.settings import PromptSettings, RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.kuhn import Kuhn
+from mage_jax.messages import Conversation, Message, read_message
 from mage_jax.models import hub
 from mage_jax.models.tokenizer_files import read_chat
-from mage_jax.rollout.prompts import Prompter, encode_prompt
+from mage_jax.rollout.prompts import Prompter
 from mage_jax.rollout.records import Recollection
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from tests.models.checkpoints import logits_of
 
 
@@ -59,17 +60,19 @@ def test_prompts_equal_the_chat_template(codec, templated, constrained):
     for start, note in enumerate(["They fold, so bet.", "Bluff 50% — café\nor not", "call"]):
         episode, wordings = Kuhn().start(start, held_out=False), []
         while (seat := episode.to_move()) is not None:
-            wordings.append(prompter.play(memory, episode.view(seat)))
+            wordings.append(prompter.word("play", episode.view(seat), prompter.new_memory(memory)))
             episode.play(episode.view(seat).actions[start % 2])
-        for wording in [*wordings, prompter.reflect(memory, episode.view(0))]:
+        wordings.append(prompter.word("reflect", episode.view(0), prompter.new_memory(memory)))
+        for wording in wordings:
             text = "".join(block + "\n" for block in wording.blocks())
-            assert list(encode_prompt(wording, codec, 4096)[0]) == templated(text)
+            assert list(codec.encode_prompt(wording.conversation()).tokens) == templated(text)
         memory += (Recollection(episode.view(0).events, note),)
 
 
 def test_a_response_ends_at_the_chat_delimiter(codec):
     assert codec.stop_tokens == (2,)
-    assert codec.closing[0] == 2
+    reply = Message("assistant", ("bet",))
+    assert codec.encode_example(Conversation.asking("Bet?"), reply)[1][-1] == 2
 
 
 def test_a_conversation_is_encoded_as_the_chat_template_does(folder, codec):
@@ -81,5 +84,5 @@ def test_a_conversation_is_encoded_as_the_chat_template_does(folder, codec):
     expected = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_dict=False
     )
-    ours = codec.encode_conversation("Be brief.", ["Bet?", "<action>bet</action>", "Bet?"])
+    ours = codec.encode_prompt(Conversation(tuple(map(read_message, messages)))).tokens
     assert list(ours) == expected

@@ -14,7 +14,7 @@ from mage_jax.models import attention, hub, spec
 from mage_jax.population.pool import Population
 from mage_jax.session import sources
 from mage_jax.session.session import open_session
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.workdir.checkpoints import CheckpointStore
 from mage_jax.workdir.layout import Workdir
 from tests import commands, toy

@@ -66,14 +66,16 @@ def test_a_game_that_does_not_count_its_deals_keeps_its_starts():
 def test_a_group_shares_its_deals_and_splits_evenly_in_every_episode():
     def coin(request):
         options = scripts.options_of(request) or (scripts.say("a").tokens,)
-        number = seeds.uniform(request.seed, 0, request.shift)
+        number = seeds.uniform(request.seed, 0)
         return given_response(options[int(len(options) * number)])
 
-    played = [scripts.play(each, coin) for each in matchups([1], opponents=("always_bet",))]
+    asked = []
+    pairings = matchups([1], opponents=("always_bet",))
+    played = [scripts.play(each, scripts.recording(coin, asked)) for each in pairings]
+    assert len({request.seed for request in asked}) == len(asked)
     assert len({(meta.matchup.group, meta.matchup.starts) for meta in played}) == 20
     openings = collections.defaultdict(list)
     for meta in played:
-        assert len({turn.request.seed for turn in meta.turns}) == len(meta.turns)
         for number, turns in meta.turns_by_episode().items():
             first = next(turn for turn in turns if turn.kind == "play")
             openings[meta.matchup.group, number].append(first.action)

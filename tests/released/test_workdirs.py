@@ -1,4 +1,9 @@
-"""Runs of format 1, which every later version must open whole. Never regenerate them."""
+"""Runs of format 1, which every later version must open whole. Never regenerate them.
+
+Commit e631623 wrote `league_run` and `lora_run`, and commit b810147 the others. `mixture_run` has
+two games, a system prompt, a warm start, Muon, stratified draws and a step played ahead. `chat_run`
+adapts `chat_model`, a random model with a chat template.
+"""
 
 import json
 import shutil
@@ -6,15 +11,35 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import SMALL, call, read_lines
+import mage_jax
+from mage_jax.config.validation import fields, flatten, to_config
+from mage_jax.workdir import formats
+from mage_jax.workdir.layout import Workdir
+from tests.commands import call, only_devices, read_lines
 
-# What commit e631623 logged when it took step 3 of each.
-NEXT_LOSS = {"league_run": -0.05816269665956497, "lora_run": 0.1313965767621994}
+RUNS = Path(__file__).parent
+# What its own commit logged when it took step 3 of each.
+NEXT_LOSS = {
+    "league_run": -0.05816269665956497,
+    "lora_run": 0.1313965767621994,
+    "mixture_run": 0.13187721371650696,
+    "chat_run": 0.084603451192379,
+}
 
 
 @pytest.fixture(params=NEXT_LOSS)
 def workdir(request, tmp_path):
-    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / request.param)
+    copy = shutil.copytree(RUNS / request.param, tmp_path / request.param)
+    config = copy / "config.json"
+    config.write_text(config.read_text().replace("/models/chat", str(RUNS / "chat_model")))
+    return copy
+
+
+def test_its_config_is_migrated_to_every_field_so_that_no_default_can_change_it(workdir):
+    stored = json.loads((workdir / "config.json").read_text())
+    config = formats.migrated(stored, formats.CONFIG_MIGRATIONS)["config"]
+    del config["game"]["options"], config["game"]["mixture"]
+    assert {*flatten(config), "game.options", "game.mixture"} == set(dict(fields()))
 
 
 def scores(evaluation):
@@ -36,6 +61,7 @@ def test_it_resumes_with_its_own_config_and_its_population(workdir):
     *kept, new = read_lines(workdir / "metrics.jsonl")
     assert kept == before and new["step"] == 3
     assert new["loss"] == pytest.approx(NEXT_LOSS[workdir.name], abs=1e-5)
+    assert (new["staleness"] > 0) == (workdir.name == "mixture_run")
     assert ("opponent/snapshot:0" in new) == (workdir.name == "league_run")
 
 
@@ -57,10 +83,7 @@ def test_it_is_reported(workdir):
 def test_it_is_exported_as_a_model_that_scores_the_same(workdir, tmp_path):
     call("export", f"--workdir={workdir}", f"--to={tmp_path}/model").succeeded()
     own = call("eval", f"--workdir={workdir}", "--json").json()
-    stored = json.loads((workdir / "config.json").read_text())["config"]
-    flags = (
-        f"--config.model.source={tmp_path}/model",
-        f"--config.population.opponents={','.join(stored['population']['opponents'])}",
-        "--config.population.snapshot_every=2",
-    )
-    assert scores(call("eval", SMALL, *flags, "--json").json()) == pytest.approx(scores(own))
+    config = to_config(Workdir(workdir).read_settings())
+    config.model.update(source=str(tmp_path / "model"), lora_rank=0)
+    with only_devices(1):
+        assert scores(mage_jax.evaluate(config=config).to_json()) == pytest.approx(scores(own))

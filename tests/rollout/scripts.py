@@ -4,17 +4,23 @@ import contextlib
 import dataclasses
 import random
 
-from mage_jax.config.settings import PromptSettings, RolloutSettings
+from mage_jax.config.settings import PromptSettings, RolloutSettings, Settings
 from mage_jax.games.registry import load_game
 from mage_jax.models.spec import tiny_chat
 from mage_jax.rollout.contestants import NOBODY, Script
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
+from mage_jax.rollout.models import SampledModel
+from mage_jax.rollout.prompts import fit
 from mage_jax.rollout.records import Matchup
-from mage_jax.tokens.chat import Codec
+from mage_jax.rollout.replies import ACTION, Tagged
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import given_response
 
 CHAT = tiny_chat([], [])  # A token for each character.
 CODEC = Codec(CHAT)
+THINKING = Codec(
+    dataclasses.replace(CHAT, templates={"default": CHAT.templates["default"] + "<think>\n"})
+)
 PROMPTS = PromptSettings()
 KUHN = load_game("kuhn", {})
 # Kuhn's seeds, by the cards of the first and the second seat.
@@ -70,11 +76,23 @@ def in_turn(*replies):
     return lambda request: say(reply) if isinstance(reply := next(waiting), str) else reply
 
 
+def recording(sampler, asked):
+    """`sampler`, which now adds each request to the list `asked`."""
+    return lambda request: asked.append(request) or sampler(request)
+
+
+def encode_prompt(prompt, codec, limit):
+    """The tokens that the sampler gets for `prompt`, and how many entries they lack."""
+    conversation, dropped = fit(prompt, codec, limit)
+    request = SampledModel("agent", codec, limit).request(conversation, Tagged(ACTION, 1), 0)
+    return request.prompt, dropped
+
+
 def finish(playing, sampler):
     """Runs one meta-episode to its end."""
     with contextlib.closing(playing):
         try:
-            request = next(playing)
+            request = playing.send(None)
             while True:
                 request = playing.send(sampler(request))
         except StopIteration as stop:
@@ -82,7 +100,8 @@ def finish(playing, sampler):
 
 
 def play(pairing, sampler=bettor, game=KUHN, codec=CODEC, prompts=PROMPTS, **rollout):
-    runner = MetaEpisodeRunner(game, RolloutSettings(**rollout), prompts, codec)
+    settings = Settings(rollout=RolloutSettings(**rollout), prompts=prompts)
+    runner = MetaEpisodeRunner(game, settings, codec)
     return finish(runner.play(pairing), sampler)
 
 

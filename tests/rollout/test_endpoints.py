@@ -12,6 +12,12 @@ import time
 
 import pytest
 
+from mage_jax import RunError
+from mage_jax.config.settings import ApiSettings
+from mage_jax.messages import Conversation
+from mage_jax.rollout import endpoints
+from mage_jax.rollout.endpoints import Endpoints
+from mage_jax.rollout.models import ChatRequest, ChatResponse
 from tests.commands import SMALL, call, read_lines, train, wait_until
 
 pytest.importorskip("openai")
@@ -21,8 +27,27 @@ EVAL = ("eval", SMALL, "--policy=api:stand-in", "--config.rollout.memory=history
 ONE_HAND = (*EVAL, "--config.eval.episodes=1")
 
 
+def completion(content, finish="stop", **more):
+    choice = {"message": {"role": "assistant", "content": content}, "finish_reason": finish}
+    return {"choices": [choice | more], "usage": {"prompt_tokens": 10, "completion_tokens": 1}}
+
+
+def trickle():
+    for _ in range(50):
+        time.sleep(0.1)
+        yield b" "
+
+
+def ask(**api):
+    request = ChatRequest("stand-in", Conversation.asking("Your move."), seed=7)
+    return Endpoints(ApiSettings(**api)).call(request)
+
+
 class StandIn(http.server.ThreadingHTTPServer):
-    """Bets every time, slowly. `status` maps the number of a call to a failure, if it is one."""
+    """Bets every time, slowly. `status` maps the number of a call to a failure, if it is one.
+
+    `answer` may give a call's status, body and headers in place of that.
+    """
 
     request_queue_size = 128
 
@@ -30,6 +55,7 @@ class StandIn(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.lock = threading.Lock()
         self.delay, self.status, self.reply = 0.0, lambda number: 200, "bet"
+        self.answer = lambda number, body: None
         self.calls, self.in_flight, self.most_in_flight = [], 0, 0
 
     def handle_error(self, request, client_address):
@@ -40,25 +66,23 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
-            status = server.status(len(server.calls))
+            status, own = server.status(len(server.calls)), server.answer(len(server.calls), body)
             server.calls.append((time.monotonic(), status, body))
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
         time.sleep(server.delay if status == 200 else 0)
         with server.lock:
             server.in_flight -= 1
-        choice = {
-            "message": {"role": "assistant", "content": server.reply},
-            "finish_reason": "stop",
-        }
-        answer = {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 1}}
+        answer = completion(server.reply)
         if status != 200:
             answer = {"error": {"message": f"No luck for {self.headers['Authorization']}."}}
+        status, answer, headers = own or (status, answer, {"Retry-After": "1"})
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Retry-After", "1")
+        for name, value in ({"Content-Type": "application/json"} | headers).items():
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        for chunk in [json.dumps(answer).encode()] if isinstance(answer, dict) else answer:
+            self.wfile.write(chunk)
 
     def log_message(self, *_):
         pass
@@ -124,6 +148,84 @@ def test_a_call_that_finally_fails_stops_the_command(server, status, delay, flag
     assert (result.status, result.stdout) == (1, "")
     assert cause in result.stderr and KEY not in result.stderr
     assert len(server.calls) <= 5
+
+
+FAILURES = {
+    "finished with an error": (completion("", "error", error={"message": "hung up"}), "hung up"),
+    "filtered": (completion(None, "content_filter"), "content_filter"),
+    "an error in a 200": ({"error": {"code": 502, "message": "upstream"}}, "upstream"),
+    "cut short": ([json.dumps(completion("bet")).encode()[:50]], "not JSON"),
+    "a page": ([b"<html>\x1b[2JBad gateway"], "Bad gateway"),
+    "no message": ({"choices": [{"message": None}]}, "no chat completion"),
+    "a number as content": (completion(7), "no chat completion"),
+    "nested deeply": ([b"[" * 10**6], "not JSON"),
+}
+
+
+@pytest.mark.parametrize(("body", "cause"), FAILURES.values(), ids=FAILURES)
+def test_a_failure_that_comes_as_a_200_is_tried_again_and_then_stops(
+    server, monkeypatch, body, cause
+):
+    monkeypatch.setattr(endpoints, "_FIRST_WAIT", 0.01)
+    server.answer = lambda number, _: None if number == 1 else (200, body, {})
+    assert ask(retries=1) == ChatResponse("bet")
+    with pytest.raises(RunError, match=cause) as stop:
+        ask(retries=2)
+    assert len(server.calls) == 5 and str(stop.value).isprintable()
+
+
+def test_an_answer_that_trickles_is_held_to_the_timeout(server):
+    server.answer = lambda *_: (200, trickle(), {})
+    with pytest.raises(RunError, match="timed out"):
+        ask(retries=0, timeout=0.5)
+
+
+def test_a_long_wait_that_the_server_asks_for_is_kept(server):
+    server.answer = lambda number, _: None if number else (429, {}, {"Retry-After": "180"})
+    calls, waits = Endpoints(ApiSettings()), []
+    calls._failed.wait = waits.append
+    assert calls.call(ChatRequest("m", Conversation.asking("Go."), 0)).text == "bet"
+    assert waits == [180]
+
+
+def test_content_in_parts_gives_its_text(server):
+    reasoning = {"type": "thinking", "thinking": [{"type": "text", "text": "A good card."}]}
+    server.reply = [reasoning, {"type": "text", "text": "b"}, {"type": "text", "text": "et"}]
+    assert ask().text == "bet"
+
+
+def test_the_fields_that_a_server_refuses_are_left_out_and_the_limit_stays(server):
+    def one_at_a_time(number, body):
+        refused = [name for name in ("max_tokens", "seed", "temperature") if name in body]
+        return (400, {"error": {"param": refused[0]}}, {}) if refused else None
+
+    server.answer = one_at_a_time
+    assert ask(retries=0, max_tokens=9).text == "bet"
+    last = server.calls[-1][2]
+    assert set(last) == {"model", "messages", "max_completion_tokens"}
+    assert last["max_completion_tokens"] == 9
+
+
+def test_a_model_that_only_reasons_has_invalid_turns_but_as_an_opponent_stops_the_command(server):
+    server.answer = lambda *_: (200, completion(None, "length"), {})
+    flags = ("--config.eval.tasks=2", "--config.api.retries=1", "--config.rollout.prompt_tokens=30")
+    assert call(*ONE_HAND, *flags, "--json").json()["rows"][0]["invalid_share"] == 1
+    opponent = ("--policy=always_bet", "--config.population.opponents=api:stand-in")
+    result = call(*ONE_HAND, *flags, *opponent)
+    assert (result.status, result.stdout) == (1, "") and "api.max_tokens" in result.stderr
+
+
+def test_an_opponents_invalid_turns_are_shown(server):
+    server.reply = "I would rather not."
+    opponent = ("--policy=always_bet", "--config.population.opponents=api:stand-in")
+    table = call(*ONE_HAND, "--config.eval.tasks=2", *opponent).succeeded().stdout
+    assert "opponents' invalid turns % 100.0" in " ".join(table.split())
+
+
+def test_a_key_with_a_second_line_is_refused_and_never_shown(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\nlogin: me")
+    refusal = call(*ONE_HAND).refusal()
+    assert "second line" in refusal and KEY not in refusal and not server.calls
 
 
 def test_there_is_no_default_address(monkeypatch):

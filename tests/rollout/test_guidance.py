@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mage_jax import UserError
-from mage_jax.config.settings import RolloutSettings
-from mage_jax.rollout.replies import Guided, Listed
-from mage_jax.tokens.chat import ChatFormat, Codec
+from mage_jax.rollout.replies import ACTION, NOTE, Bare, Guided
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.drafts import Draft
 from mage_jax.tokens.requests import Free
+from mage_jax.tokens.template import ChatFormat
 from tests.rollout.scripts import CODEC
 
 ACTIONS = ("up", "up two", "two")
@@ -22,15 +22,31 @@ def make_codec(closing):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(p, -1.0) for p in pieces], 0))
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.add_tokens(["<think>", "</think>", "<end>"])
-    codec = Codec(ChatFormat(tokenizer.to_str(), "", closing, (tokenizer.token_to_id("<end>"),)))
+    stops = (tokenizer.token_to_id("<end>"),)
+    codec = Codec(ChatFormat(tokenizer.to_str(), {"default": closing}, stops, by_part=True))
     return codec, tokenizer.token_to_id
 
 
 PLAIN, THINKING = make_codec(""), make_codec("<think>\n")
 
 
-def guided(model, limit=40):
-    return Guided(RolloutSettings(constrained=False, guided=True, response_tokens=limit), model[0])
+class Guidance:
+    """The guided forms, for one model and limit."""
+
+    def __init__(self, model, limit=40):
+        self._how, self._limit = (model[0], model is THINKING), limit
+
+    def ask_action(self, actions):
+        return Guided(ACTION, self._limit, tuple(actions)).segments(*self._how)
+
+    def read_action(self, response, actions):
+        return Guided(ACTION, self._limit, actions).read(response, *self._how)
+
+    def ask_note(self):
+        return Guided(NOTE, self._limit).segments(*self._how)
+
+    def read_note(self, response):
+        return Guided(NOTE, self._limit).read(response, *self._how)
 
 
 def write(model, segments, pieces, at_once=4, pick=0):
@@ -62,26 +78,26 @@ def write(model, segments, pieces, at_once=4, pick=0):
     ],
 )
 def test_reasoning_ends_with_the_tag_outside_any_thinking(model, pieces, reasoning):
-    response = write(model, guided(model).ask_action(ACTIONS), pieces)
+    response = write(model, Guidance(model).ask_action(ACTIONS), pieces)
     assert model[0].decode(response.segment(0)) == reasoning and not response.cut_off
 
 
 def test_reasoning_that_hits_its_limit_is_closed_and_still_gets_an_action():
-    replies = guided(THINKING, limit=20)
+    replies = Guidance(THINKING, limit=20)
     response = write(THINKING, replies.ask_action(ACTIONS), [])
     text = THINKING[0].decode(response.tokens)
     assert response.cut_off and text.lstrip("x") == "</think>\n\n<action>up</action>"
 
 
 def test_a_stop_token_that_the_tag_replaces_is_still_trained_on():
-    response = write(PLAIN, guided(PLAIN).ask_action(["up"]), ["x", "<end>"])
+    response = write(PLAIN, Guidance(PLAIN).ask_action(["up"]), ["x", "<end>"])
     assert [drawn.tokens for drawn in response.drawn] == [tuple(map(PLAIN[1], ["x", "<end>"]))]
 
 
 def test_a_note_is_what_stands_between_its_tags():
     pieces = ["x", "<", "remark", " ", "action", ".</", "remark"]
-    response = write(PLAIN, guided(PLAIN).ask_note(), pieces)
-    assert guided(PLAIN).read_note(response) == "action."
+    response = write(PLAIN, Guidance(PLAIN).ask_note(), pieces)
+    assert Guidance(PLAIN).read_note(response) == "action."
     assert PLAIN[0].decode(response.tokens) == "x<remark> action.</remark>"
 
 
@@ -93,7 +109,7 @@ def test_a_note_is_what_stands_between_its_tags():
     st.integers(0, 3),
 )
 def test_any_text_gives_a_legal_action_and_a_note_within_the_limit(model, pieces, limit, pick):
-    replies = guided(model, limit)
+    replies = Guidance(model, limit)
     for segments in (replies.ask_action(ACTIONS), replies.ask_note()):
         response, singly = (write(model, segments, pieces, count, pick) for count in (5, 1))
         assert (response.tokens, response.ends) == (singly.tokens, singly.ends)
@@ -107,9 +123,9 @@ def test_any_text_gives_a_legal_action_and_a_note_within_the_limit(model, pieces
 
 def test_a_limit_with_no_room_for_the_tag_is_refused():
     with pytest.raises(UserError, match=r"A guided action takes 15 tokens.*response_tokens is 9"):
-        guided(PLAIN, limit=9).ask_action(ACTIONS)
+        Guidance(PLAIN, limit=9).ask_action(ACTIONS)
 
 
 def test_actions_that_the_tokenizer_cannot_tell_apart_are_refused():
     with pytest.raises(UserError, match=r"cannot tell the actions \['东', '西'\] apart"):
-        Listed(RolloutSettings(), CODEC).ask_action(["东", "up", "西"])
+        Bare(ACTION, 9, ("东", "up", "西")).segments(CODEC, False)

@@ -1,5 +1,6 @@
-import dataclasses
+import asyncio
 import itertools
+import json
 
 import pytest
 
@@ -8,14 +9,15 @@ from mage_jax.learning.batches import make_example
 from mage_jax.models.spec import tiny_chat
 from mage_jax.rollout.contestants import NOBODY, CurrentPolicy
 from mage_jax.rollout.records import Recollection
-from mage_jax.tokens.chat import Codec
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import given_response
+from mage_jax.tracking import play_metrics
 from tests.rollout.scripts import (
-    CHAT,
     JACK_KING,
     KING_JACK,
     QUEEN_JACK,
     QUEEN_KING,
+    THINKING,
     asks_for_note,
     bettor,
     dice,
@@ -23,6 +25,7 @@ from tests.rollout.scripts import (
     matchup,
     options_of,
     play,
+    recording,
     say,
     text_of,
 )
@@ -38,7 +41,7 @@ def shape(meta):
 
 
 def prompts(meta):
-    return [text_of(turn.request) for turn in meta.turns]
+    return [text_of(turn) for turn in meta.turns]
 
 
 def climb(*replies, starts=(0,), **rollout):
@@ -251,9 +254,8 @@ def test_only_a_note_that_says_something_is_charged_for(note, penalty, constrain
 
 
 def test_reasoning_that_the_template_opens_must_be_closed():
-    codec = Codec(dataclasses.replace(CHAT, closing="<|reply|><think>\n"))
     replies = in_turn(f"Perhaps {PASS}", f"Perhaps {PASS}</think>{BET}")
-    meta = play(matchup(starts=(KING_JACK,)), replies, codec=codec, constrained=False)
+    meta = play(matchup(starts=(KING_JACK,)), replies, codec=THINKING, constrained=False)
     assert [(turn.invalid, turn.reward) for turn in meta.turns] == [(True, 0), (False, 10)]
 
 
@@ -266,11 +268,10 @@ def test_each_turn_trains_on_the_ids_it_was_sampled_in_and_old_reasoning_is_gone
         return exchanges[-1][1]
 
     meta = play(matchup(), thinker, constrained=False)
-    assert [(turn.request.prompt, turn.response) for turn in meta.turns] == exchanges
+    assert [(turn.prompt, turn.response) for turn in meta.turns] == exchanges
     for turn, (prompt, response) in zip(meta.turns, exchanges, strict=True):
         assert (
-            make_example(turn.request.prompt, turn.response, 1.0).context
-            == (prompt + response.tokens)[:-1]
+            make_example(turn.prompt, turn.response, 1.0).context == (prompt + response.tokens)[:-1]
         )
     assert not any("secret" in prompt for prompt in prompts(meta))
 
@@ -305,7 +306,8 @@ def test_a_model_opponent_has_its_own_view_and_memory_and_none_of_its_turns_are_
 
     meta = play(matchup(RIVAL, (KING_JACK,) * 2), sampler, note_tokens=8)
     ours, theirs = ([r for r in asked if r.policy == name] for name in ("agent", "rival"))
-    assert [turn.request for turn in meta.turns] == ours and len(ours) == len(theirs) == 3
+    assert [turn.prompt for turn in meta.turns] == [each.prompt for each in ours]
+    assert len(ours) == len(theirs) == 3
     for request, seen, unseen in (
         (ours[-1], ("the King.", "mine", "You win 1."), ("the Jack.", "theirs")),
         (theirs[-1], ("the Jack.", "theirs", "You lose 1."), ("the King.", "mine")),
@@ -317,8 +319,10 @@ def test_a_model_opponent_has_its_own_view_and_memory_and_none_of_its_turns_are_
 
 def test_every_request_of_a_group_has_its_own_repeatable_seed():
     def seeds():
-        group = (play(matchup(member_seed=member), dice) for member in range(8))
-        return [turn.request.seed for meta in group for turn in meta.turns]
+        asked = []
+        for member in range(8):
+            play(matchup(member_seed=member), recording(dice, asked))
+        return [request.seed for request in asked]
 
     assert seeds() == seeds() and len(set(seeds())) == len(seeds())
 
@@ -337,6 +341,33 @@ def test_a_given_memory_is_shown_and_the_count_of_episodes_goes_on_from_it():
     meta = play(matchup(starts=(KING_JACK,), memory=memory))
     assert "Episode 1:\nThey sang.\nYour note: hush\nEpisode 2:\n" in prompts(meta)[0]
     assert [(turn.episode, turn.reward) for turn in meta.turns] == [(2, 10)]
+
+
+@pytest.mark.parametrize("memory", ["history", "reflection", "both", "none"])
+def test_a_memory_that_went_through_json_gives_the_same_prompts(memory):
+    state = play(matchup(), memory=memory).memory
+    stored = json.loads(json.dumps(state))
+    one, other = (play(matchup(memory=each), memory=memory) for each in (state, stored))
+    assert len(state) == 2 and one.turns == other.turns and one.memory == other.memory
+
+
+def test_a_game_may_run_an_event_loop_of_its_own():
+    class Asynchronous(Ladder):
+        def before_move(self):
+            asyncio.run(asyncio.sleep(0))
+
+    assert play(matchup(NOBODY, (0,)), in_turn("up two"), Asynchronous()).outcomes[0].success
+
+
+def test_the_invalid_turns_of_a_model_in_another_seat_are_counted():
+    rival = in_turn("hm", "hm", PASS)
+
+    def sampler(request):
+        return (bettor if request.policy == "agent" else rival)(request)
+
+    meta = play(matchup(RIVAL, (KING_JACK,)), sampler, constrained=False)
+    metrics = play_metrics([meta], [])
+    assert metrics["opponent_invalid_share/rival"] == 2 / 3 and metrics["invalid_share"] == 0
 
 
 def test_every_episode_is_closed_once():

@@ -27,12 +27,12 @@ def pulls(episodes, borrowed=(), **rollout):
 
 
 def shown(turn):
-    return [int(number) for number in re.findall(r"Episode (\d+):", text_of(turn.request))]
+    return [int(number) for number in re.findall(r"Episode (\d+):", text_of(turn))]
 
 
 def test_a_prompt_holds_the_latest_episodes_and_says_how_many_it_lacks():
     for turn in pulls(60).turns:
-        assert len(turn.request.prompt) <= LIMIT
+        assert len(turn.prompt) <= LIMIT
         assert shown(turn) == list(range(turn.dropped + 1, turn.episode + 1))
 
 
@@ -48,7 +48,7 @@ def test_the_first_ten_episodes_drop_one_at_a_time_and_later_ones_half():
 def test_prompts_share_their_prefixes_between_drops():
     def distinct_tokens(meta):
         forest = Forest()
-        for prompt in sorted(turn.request.prompt for turn in meta.turns):
+        for prompt in sorted(turn.prompt for turn in meta.turns):
             forest.add(prompt)
         return len(forest)
 
@@ -60,7 +60,7 @@ def test_a_borrowed_memory_is_shown_as_far_as_it_fits():
     memory = (Recollection(("A pays 1.",)),) * 5000
     (turn,) = pulls(1, memory).turns
     assert shown(turn) == list(range(turn.dropped + 1, 5002))
-    assert LIMIT - len(turn.request.prompt) < len("Episode 5000:\nA pays 1.\n")
+    assert LIMIT - len(turn.prompt) < len("Episode 5000:\nA pays 1.\n")
 
 
 @pytest.mark.parametrize("memory", ["history", "both", "none"])

@@ -1,17 +1,21 @@
 import contextlib
+import dataclasses
 import itertools
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
 
 from mage_jax import RunError, UserError
-from mage_jax.config.settings import GameSettings, PromptSettings, RolloutSettings
+from mage_jax.config.settings import GameSettings, RolloutSettings, Settings
 from mage_jax.rollout.contestants import NOBODY
-from mage_jax.rollout.worker import WorkerSetup
+from mage_jax.rollout.meta_episode import MetaEpisodeRunner
+from mage_jax.rollout.models import wait_for
+from mage_jax.rollout.worker import Delivery, Worker, WorkerSetup
 from mage_jax.rollout.workers import GameWorkers
 from tests.commands import is_running, wait_until
 from tests.rollout.scripts import CHAT, Rounds, bettor, dice, matchup, play
@@ -20,8 +24,8 @@ CLIMBS = [matchup(NOBODY, (0,))]
 
 
 def workers(rollout=None, **game):
-    setup = WorkerSetup(GameSettings(**game), rollout or RolloutSettings(), PromptSettings(), CHAT)
-    return contextlib.closing(GameWorkers(setup))
+    settings = Settings(game=GameSettings(**game), rollout=rollout or RolloutSettings())
+    return contextlib.closing(GameWorkers(settings, CHAT))
 
 
 def faulty(fault, pid_file="", **game):
@@ -60,6 +64,27 @@ def test_a_meta_episode_does_not_wait_for_a_slow_neighbour(kuhn_worker):
     kuhn_worker.play([matchup(starts=(0, 0))] * 4, rounds)
     assert [now for now, keys in enumerate(rounds.admitted) if 1 in keys] == [0, 2, 4]
     assert [now for now, keys in enumerate(rounds.admitted) if 0 in keys] == [0, 22, 24]
+
+
+def test_a_meta_episode_that_waits_for_something_slow_holds_up_no_other(monkeypatch):
+    slow, plain_play = Future(), MetaEpisodeRunner.play
+
+    async def waiting_first(runner, pairing):
+        starts = await wait_for(slow) if pairing.group else pairing.starts
+        return await plain_play(runner, dataclasses.replace(pairing, starts=starts))
+
+    def finish(delivery):
+        while (report := worker.advance(delivery)).requests:
+            delivery = Delivery(responses={key: dice(r) for key, r in report.requests.items()})
+        return report
+
+    monkeypatch.setattr(MetaEpisodeRunner, "play", waiting_first)
+    worker = Worker(WorkerSetup({"": Settings()}, CHAT))
+    report = finish(Delivery({0: matchup(), 1: matchup(group=1)}))
+    assert (list(report.finished), report.waiting) == ([0], {1})
+    slow.set_result((2, 3))
+    report = finish(Delivery())
+    assert (len(report.finished[1].outcomes), report.waiting) == (2, set())
 
 
 def test_a_worker_with_nothing_to_play_stays_in_step(kuhn_worker):

@@ -39,7 +39,9 @@ def assert_drawn_as_without_a_cache(request, response, temperature, writable):
             odds = np.where(allowed, np.exp(np.float64(logits[at]) / temperature), 0)
             chances = odds / odds.sum()
             assert logprob == pytest.approx(np.log(chances[token]), abs=1e-4)
-            into = (seeds.uniform(request.seed, at) + request.shift) % 1 - chances[:token].sum()
+            into = (
+                seeds.uniform(int(request.seed), at) + getattr(request.seed, "shift", 0)
+            ) % 1 - chances[:token].sum()
             assert -1e-4 < into < chances[token] + 1e-4
 
 
@@ -73,7 +75,7 @@ def test_decoding_together_gives_the_tokens_of_decoding_apart(segments, page_siz
 
 @pytest.mark.parametrize("temperature", [0.15, 3.0])
 def test_requests_with_one_seed_each_draw_at_their_own_shift(temperature):
-    requests = [Request(RULES, "agent", 0, GUIDED, shift=n / 8) for n in range(8)]
+    requests = [Request(RULES, "agent", seeds.Shifted(0, n / 8), GUIDED) for n in range(8)]
     responses, _ = sample(requests, temperature)
     assert len({each.tokens for each in responses}) > 1
     for request, response in zip(requests, responses, strict=True):

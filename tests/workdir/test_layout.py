@@ -8,7 +8,7 @@ from mage_jax.config.validation import default_config, freeze, to_config
 from mage_jax.models.architecture import KNOWN
 from mage_jax.models.spec import ModelSpec
 from mage_jax.session.settings import for_playing
-from mage_jax.tokens.chat import ChatFormat
+from mage_jax.tokens.template import ChatFormat
 from mage_jax.workdir import logs, storage
 from mage_jax.workdir.layout import Workdir
 
@@ -54,7 +54,7 @@ def test_other_changes_are_allowed_and_described(workdir):
 @pytest.mark.parametrize("check", [Workdir.check_resumable, Workdir.check_same_model])
 def test_constrained_decoding_may_not_change_where_it_switches_thinking(workdir, check):
     def store(tokens):
-        chat = ChatFormat(json.dumps({"added_tokens": tokens}), "", "", (0,))
+        chat = ChatFormat(json.dumps({"added_tokens": tokens}), {}, (0,))
         workdir.write_spec(ModelSpec(KNOWN[source["model.source"]], chat))
 
     source = {"model.source": "Qwen/Qwen3-4B"}
@@ -102,11 +102,11 @@ def test_rewinding_leaves_a_users_own_files_among_the_transcripts(workdir):
     assert sorted(path.name for path in workdir.transcripts.iterdir()) == names
 
 
-def test_a_field_that_an_older_version_lacked_takes_its_default(workdir):
-    stored = json.loads(workdir.config.read_text())
-    del stored["config"]["transcripts"], stored["config"]["rollout"]["note_words"]
-    workdir.config.write_text(json.dumps(stored))
-    assert workdir.read_settings() == settings()
+@pytest.mark.parametrize("file", ["config.json", "model.json"])
+def test_a_newer_format_is_refused(workdir, file):
+    (workdir.root / file).write_text('{"format": 3}')
+    with pytest.raises(UserError, match=r"has format 3, but .* reads up to 2"):
+        workdir.read_settings(), workdir.read_spec()
 
 
 @pytest.mark.parametrize("leftover", [".lock", ".config.json.partial"])

@@ -1,28 +1,29 @@
-"""`mage-jax play`: a meta-episode in the terminal, against a person or for one to watch."""
+"""One meta-episode in the terminal: `play` for a person to play or watch, or its `prompts`."""
 
 import contextlib
 import dataclasses
 import random
-import re
 from collections.abc import Callable, Sequence
 
 from ml_collections import ConfigDict
 from rich.console import Console
 
 from mage_jax import seeds
-from mage_jax.errors import UserError
-from mage_jax.games.protocol import Episode, IllegalAction, Outcome
-from mage_jax.population.matchmaking import episode_starts
+from mage_jax.errors import UserError, printable
+from mage_jax.games.episodes import Move, Player, at_once
+from mage_jax.games.protocol import Episode, Outcome, View
+from mage_jax.population.matchmaking import demonstration_matchups, episode_starts
 from mage_jax.population.pool import draw_lineups, fixed_part, parse_pool
 from mage_jax.rollout.contestants import PERSON, SNAPSHOTS, Contestant, Lineup, parse_contestant
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
-from mage_jax.rollout.players import Player, Playing
-from mage_jax.rollout.records import Matchup, Memory, Turn
-from mage_jax.rollout.replies import as_message, spell_as_listed
+from mage_jax.rollout.models import as_message
+from mage_jax.rollout.players import ModelPlayer
+from mage_jax.rollout.records import Matchup, Turn
+from mage_jax.rollout.replies import spell_as_listed
 from mage_jax.session.session import LocalRunner, Session, open_session
+from mage_jax.user_code import printing_to_stderr
 
 _QUIT = "quit"
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def play(
@@ -71,6 +72,21 @@ def play(
         runner.say(f"--seed={seed} deals the same again.", "dim")
 
 
+def print_prompts(workdir: str | None, config: ConfigDict) -> None:
+    """Prints each turn of a meta-episode of random actions and scripted notes, with no weights."""
+    session = open_session(config, workdir)
+    runner = MetaEpisodeRunner(session.game, session.settings, session.codec)
+    with printing_to_stderr():
+        meta = at_once(runner.play(demonstration_matchups(session.games, 1)[0]))
+    for turn in meta.turns:
+        what = "The reflection before" if turn.kind == "reflect" else "A turn of"
+        prompt, reply = map(printable, turn.texts(session.codec))
+        print(f"===== {what} episode {turn.episode}: a prompt of {len(turn.prompt)} tokens =====")
+        print(prompt)
+        print("----- A scripted reply -----")
+        print(reply, end="\n\n")
+
+
 def _lineup(session: Session, named: Contestant | None, seed: int) -> Lineup:
     seats = session.game.seats
     if named or seats == 1:
@@ -91,7 +107,8 @@ class _NarratedRunner(MetaEpisodeRunner):
         rollout = session.settings.rollout
         if not self._watching:  # Losing an episode should not end a person's game.
             rollout = dataclasses.replace(rollout, stop_on_success=False)
-        super().__init__(session.game, rollout, session.settings.prompts, session.codec)
+        settings = dataclasses.replace(session.settings, rollout=rollout)
+        super().__init__(session.game, settings, session.codec)
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._session = session
         self._matchup = matchup
@@ -104,7 +121,7 @@ class _NarratedRunner(MetaEpisodeRunner):
 
     def say(self, text: str, style: str = "") -> None:
         """A model's text must not be able to steer the terminal."""
-        self._console.print(_CONTROL_CHARACTER.sub("\ufffd", text), style=style)
+        self._console.print(printable(text), style=style)
 
     def catch_up(self) -> None:
         """Tells whatever the viewer may know by now and has not been told."""
@@ -125,21 +142,19 @@ class _NarratedRunner(MetaEpisodeRunner):
             each = ", ".join(f"{score:+g}" for score in self._scores)
             self.say(f"The agent's scores: {each}. In all: {sum(self._scores):+g}.", "bold")
 
-    def fill_seat(
-        self, contestant: Contestant, matchup: Matchup, seed: int, memory: Memory
-    ) -> Player:
+    def fill_seat(self, contestant: Contestant, place: int, matchup: Matchup) -> Player:
         if contestant == PERSON:
             return _Person(self.catch_up, self.say)
-        return super().fill_seat(contestant, matchup, seed, memory)
+        return super().fill_seat(contestant, place, matchup)
 
-    def play_episode(
-        self, episode: Episode, players: dict[int, Player], seat: int
-    ) -> Playing[Outcome]:
+    async def play_episode(self, episode: Episode, players: Sequence[Player], seat: int) -> Outcome:
+        agent = players[seat]
+        assert isinstance(agent, ModelPlayer)
         self.say(f"\nEpisode {len(self._scores) + 1} of {len(self._matchup.starts)}", "bold")
-        self._episode, self._turns = episode, players[seat].turns
+        self._episode, self._turns = episode, agent.turns
         self._events_told, self._situation_told = 0, ""
         self.catch_up()
-        outcome = yield from super().play_episode(episode, players, seat)
+        outcome = await super().play_episode(episode, players, seat)
         self.catch_up()
         self._episode = None
         if episode.to_move() is not None:
@@ -150,13 +165,12 @@ class _NarratedRunner(MetaEpisodeRunner):
         return outcome
 
     def _tell_turns(self) -> None:
-        constrained = self._session.settings.rollout.constrained
         for turn in self._turns[self._turns_told :]:
             # Set in, so that the agent's lines cannot be taken for the game's.
             text = self._session.codec.decode(turn.response.tokens).strip().replace("\n", "\n  | ")
             if turn.kind == "reflect":
                 self.say(f"The agent's reflection before this episode: {text}", "magenta")
-            elif not constrained:  # A bare action is among the events already.
+            elif self._prompter.replies.is_free:  # A bare action is among the events already.
                 label = (
                     "The agent wrote, with no legal action" if turn.invalid else "The agent wrote"
                 )
@@ -167,21 +181,27 @@ class _NarratedRunner(MetaEpisodeRunner):
 class _Person(Player):
     """Asks until it gets a legal action, so a typo costs no turn. Leaving raises `EOFError`."""
 
+    may_try_again = True
+
     def __init__(self, catch_up: Callable[[], None], say: Callable[[str], None]) -> None:
         self._catch_up = catch_up
         self._say = say
 
-    def act(self, episode: Episode, seat: int) -> Playing[None]:
-        yield from ()
-        actions = episode.view(seat).actions
+    async def act(self, view: View) -> str:
         self._catch_up()
         while True:
-            typed = input(f"Your move [{' | '.join(actions) or 'any text'}]: ").strip()
-            if (action := spell_as_listed(typed, actions)) in actions:
-                return episode.play(action)
+            typed = input(f"Your move [{' | '.join(view.actions) or 'any text'}]: ").strip()
+            if (action := spell_as_listed(typed, view.actions)) in view.actions:
+                return action
             if typed.lower() == _QUIT:
                 raise EOFError
-            if not actions:
-                with contextlib.suppress(IllegalAction):
-                    return episode.play(as_message(typed))
-            self._say(f"'{typed}' is not among your actions. Try again, or type '{_QUIT}'.")
+            if not view.actions:
+                return as_message(typed)
+            self._refuse(typed)
+
+    def hear(self, move: Move) -> None:
+        if move.refusal:
+            self._refuse(move.action)
+
+    def _refuse(self, typed: str | None) -> None:
+        self._say(f"'{typed}' is not among your actions. Try again, or type '{_QUIT}'.")

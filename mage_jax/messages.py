@@ -1,0 +1,148 @@
+"""Conversations as OpenAI's chat protocol has them, which everything outside the model speaks."""
+
+import dataclasses
+import json
+from typing import Any
+
+from mage_jax.errors import UserError
+
+ROLES = ("system", "user", "assistant", "tool")
+_OTHER_NAMES = {"developer": "system", "function": "tool", "ipython": "tool"}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_REASONING_PARTS = ("thinking", "reasoning")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+@dataclasses.dataclass(frozen=True)
+class ToolCall:
+    """A call of the tool `name`. `arguments` is a JSON object, as text."""
+
+    name: str
+    arguments: str
+    id: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": json.loads(self.arguments)}
+        return _filled(id=self.id, type="function", function=function)
+
+
+@dataclasses.dataclass(frozen=True)
+class Message:
+    """What one of the `ROLES` says.
+
+    Attributes:
+      parts: Its text, in pieces that are read with nothing between them.
+      tool_call_id, name: For a tool's result, the call that it answers and the tool.
+    """
+
+    role: str
+    parts: tuple[str, ...]
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    name: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+    def to_json(self) -> dict[str, Any]:
+        """The message as chat templates take it."""
+        return {"role": self.role, "content": self.text} | _filled(
+            reasoning_content=self.reasoning,
+            tool_calls=[call.to_json() for call in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversation:
+    """All that a model reads before it replies. Each of `tools` is a JSON schema, as text."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[str, ...] = ()
+
+    @classmethod
+    def asking(cls, *parts: str, system: str = "") -> "Conversation":
+        """One message of the user, after any system prompt."""
+        user = Message("user", parts)
+        return cls((Message("system", (system,)), user) if system else (user,))
+
+
+def read_message(stored: Any) -> Message:
+    """The message that a JSON object holds. Raises `UserError` for what is not text and calls."""
+    if not isinstance(stored, dict):
+        raise UserError(f'A message is an object with a "role", not {stored!r:.60}.')
+    role = _text(stored, "role")
+    role = _OTHER_NAMES.get(role, role)
+    if role not in ROLES:
+        raise UserError(f"A message's role is one of {', '.join(ROLES)}, not {role!r:.60}.")
+    calls = stored.get("tool_calls") or [*filter(None, [stored.get("function_call")])]
+    if not isinstance(calls, list):
+        raise UserError(f'"tool_calls" is a list, not {calls!r:.60}.')
+    return Message(
+        role=role,
+        parts=(read_content(stored.get("content")),),
+        reasoning=_read_reasoning(stored),
+        tool_calls=tuple(map(_read_call, calls)),
+        tool_call_id=_text(stored, "tool_call_id"),
+        name=_text(stored, "name"),
+    )
+
+
+def read_content(content: Any) -> str:
+    """The text of a message's content, which may be missing or be a list of parts."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise UserError(f'"content" is text or a list of parts, not {content!r:.60}.')
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(part, str):
+            texts.append(part)
+        elif kind in _TEXT_PARTS:
+            texts.append(_text(part, "text"))
+        elif kind not in _REASONING_PARTS:
+            raise UserError(f"Only text can be read, and one part of the content is {part!r:.60}.")
+    return "".join(texts)
+
+
+def _read_reasoning(stored: dict[str, Any]) -> str:
+    """Servers and data sets keep it under one of several keys, or as a part of the content."""
+    content = stored.get("content")
+    parts = content if isinstance(content, list) else []
+    holders = [
+        each for each in parts if isinstance(each, dict) and each["type"] in _REASONING_PARTS
+    ]
+    found = [stored.get(key) for key in _REASONING_KEYS]
+    found += [part.get(part["type"], part.get("text")) for part in holders]
+    return read_content(next(filter(None, found), None))
+
+
+def _read_call(stored: Any) -> ToolCall:
+    function = stored.get("function", stored) if isinstance(stored, dict) else None
+    if not isinstance(function, dict) or not _text(function, "name"):
+        raise UserError(f'A tool call has a "name" and "arguments", unlike {stored!r:.60}.')
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except ValueError as error:
+        raise UserError(f"A tool call's arguments are not JSON: {error}.") from error
+    if not isinstance(arguments, dict):
+        raise UserError(f"A tool call's arguments are an object, not {arguments!r:.60}.")
+    return ToolCall(
+        function["name"], json.dumps(arguments, ensure_ascii=False), _text(stored, "id")
+    )
+
+
+def _text(stored: dict[str, Any], key: str) -> str:
+    if not isinstance(value := stored.get(key), str | None):
+        raise UserError(f'"{key}" is text, not {value!r:.60}.')
+    return value or ""
+
+
+def _filled(**fields: Any) -> dict[str, Any]:
+    """Templates ask whether a key is there, so an empty one is left out."""
+    return {name: value for name, value in fields.items() if value}
