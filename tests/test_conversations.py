@@ -33,7 +33,8 @@ OPENER = PLAIN.replace("m.content", "m.content.split('</think>')[-1]").replace(
 # Like some of Mistral's: the system prompt goes with the user's message only while that is last.
 MOVER = (
     "{% for m in messages if m.role != 'system' %}<{{ m.role }}>"
-    "{{ messages[0].content if loop.last and m.role == 'user' and messages[1] }}{{ m.content }}<turn_end>"
+    "{{ messages[0].content if loop.last and m.role == 'user' and messages[1] }}"
+    "{{ m.content }}<turn_end>"
     "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 ASKED = "<user>Go.<turn_end><assistant>"
