@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -19,18 +18,13 @@ from rich.table import Table
 
 from mage_jax.config import mixture
 from mage_jax.credit import Credit
+from mage_jax.devices import roofline
 from mage_jax.errors import UserError
 from mage_jax.learning.gradient import LearnerSpec
 from mage_jax.rollout.endpoints import ApiUsage
 from mage_jax.rollout.records import MOST_EPISODES_SHOWN, MetaEpisode, reported_episodes
 from mage_jax.sampling.scheduler import Usage
 
-# The makers' dense bfloat16 TFLOP/s, by part of the device's name. The first match counts.
-PEAK_TERAFLOPS = {
-    "v4": 275, "v5 lite": 197, "v5e": 197, "v5": 459, "v6": 918,
-    "H100 PCIe": 756, "H100": 989, "H200": 989, "A100": 312,
-    "A10G": 70, "A10": 125, "L40S": 362, "L40": 181, "L4": 121, "RTX 4090": 165, "RTX 3090": 71,
-}  # fmt: skip
 Tracker = Callable[[int, Mapping[str, float]], None]
 Metrics = Mapping[str, float]
 _RECENT_STEPS = 20
@@ -137,15 +131,14 @@ def update_flops(row: Mapping[str, float], spec: LearnerSpec) -> float:
 
 
 def speed_metrics(row: Mapping[str, float], spec: LearnerSpec) -> dict[str, float]:
-    teraflops = update_flops(row, spec) / row["time/update"] / 1e12
-    kind = spec.decoder.mesh.devices.flat[0].device_kind
-    peak = next((peak for name, peak in PEAK_TERAFLOPS.items() if name in kind), np.nan)
+    rate = update_flops(row, spec) / row["time/update"]
+    peak = roofline.peak_of(spec.decoder.mesh.devices.flat[0].device_kind)
     tokens = row["tokens/prompt"] + row["tokens/response"]
     return {
         "speed/tokens_per_second": tokens / row["time/step"],
         "speed/sampled_tokens_per_second": row["tokens/response"] / row["time/rollout"],
-        "speed/update_teraflops": teraflops,
-        "speed/mfu": teraflops / peak,
+        "speed/update_teraflops": rate / 1e12,
+        "speed/mfu": rate / peak.flops_per_second,
     }
 
 
