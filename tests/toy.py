@@ -15,7 +15,6 @@ from mage_jax.models import sharding, weights
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
 from mage_jax.rollout.records import Turn
-from mage_jax.sampling import gpu
 from mage_jax.sampling.cache import SamplerShapes
 from mage_jax.sampling.programs import SamplerSpec, SamplingOptions
 from mage_jax.sampling.sampler import Sampler, choose_backend
@@ -38,7 +37,6 @@ ARCHITECTURE = Architecture(
 WRITABLE = np.arange(64) < 60  # The output matrix has more rows than the tokenizer has tokens.
 STOP_TOKENS = (0, 1)
 LORA_RANK, LORA_ALPHA = 2, 3.0
-GPU_BACKENDS = [gpu.InPlace(), *[gpu.Triton(interpret=True)] * gpu.has_triton()]
 
 
 def _codec():

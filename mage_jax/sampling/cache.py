@@ -144,9 +144,6 @@ class CacheBackend(Protocol):
     def row_by_row(self) -> bool:
         """Whether prefill copies one row's context at a time, so that more rows cost no memory."""
 
-    def fallback(self) -> "CacheBackend | None":
-        """What replaces this back end if its attention fails on the device."""
-
     def layout(self, decoder: Decoder, shapes: SamplerShapes) -> jax.ShapeDtypeStruct:
         """The cache's shape, type and sharding."""
 
@@ -208,9 +205,6 @@ class Gathered:
     name: ClassVar[str] = "plain attention over copied pages"
     in_place: ClassVar[bool] = False
     row_by_row: ClassVar[bool] = False
-
-    def fallback(self) -> CacheBackend | None:
-        return None
 
     def layout(self, decoder: Decoder, shapes: SamplerShapes) -> jax.ShapeDtypeStruct:
         model = decoder.architecture

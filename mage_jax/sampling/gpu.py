@@ -1,7 +1,6 @@
-"""The back ends for GPUs, whose decoding copies neither keys and values nor weights."""
+"""The back end for GPUs, whose decoding copies neither keys and values nor weights."""
 
 import dataclasses
-import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 
 from mage_jax.models import weights
 from mage_jax.models.decoder import Attend, Decoder, Variables
-from mage_jax.sampling.cache import CacheBackend, Gathered, Queries, SamplerShapes, per_device
+from mage_jax.sampling.cache import Gathered, Queries, SamplerShapes, per_device
 from mage_jax.sampling.pages import SCRATCH_PAGE
 
 _BLOCK_TOKENS = 256
@@ -25,15 +24,8 @@ class InPlace(Gathered):
     name: ClassVar[str] = "XLA's loop over the pages in use"
     in_place: ClassVar[bool] = True
 
-    def fallback(self) -> CacheBackend:
-        return Gathered()
-
-    def attend(self, *arrays: jax.Array) -> jax.Array:
-        """See `attend_in_place`."""
-        return attend_in_place(*arrays)
-
     def decode(self, decoder: Decoder, shapes: SamplerShapes, rows: Queries) -> Attend:
-        kernel = per_device(self.attend, decoder, 3)
+        kernel = per_device(attend_in_place, decoder, 3)
         windows = [window or shapes.sequence_tokens for window in decoder.architecture.windows]
         stops = rows.nodes[:, 0] + 1  # So a row that is done, or is padding, reads nothing.
 
@@ -59,31 +51,6 @@ class InPlace(Gathered):
             return copies[id(tree)]
 
         return lambda name: {each: split(each, tree) for each, tree in policies[name].items()}
-
-
-@dataclasses.dataclass(frozen=True)
-class Triton(InPlace):
-    """`InPlace` with one kernel a layer, where the loop takes a dozen for every turn.
-
-    Attributes:
-      interpret: Whether Pallas's interpreter runs the kernel, as it must on a CPU.
-    """
-
-    name: ClassVar[str] = "the Triton paged kernel"
-    interpret: bool = False
-
-    def fallback(self) -> CacheBackend:
-        return InPlace()
-
-    def attend(self, *arrays: jax.Array) -> jax.Array:
-        from mage_jax.sampling import gpu_kernel
-
-        return gpu_kernel.attend(*arrays, interpret=self.interpret)
-
-
-def has_triton() -> bool:
-    """Whether this JAX has Pallas's Triton back end, which 0.12.2 removed."""
-    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
 @jax.jit

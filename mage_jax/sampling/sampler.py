@@ -19,8 +19,6 @@ from mage_jax.sampling.scheduler import Device, Scheduler, Usage
 from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Request, Response
 
-_TRITON_HEAD_SIZES = (16, 32, 64, 128, 256)
-
 
 class Replicas:
     """A `Scheduler`'s interface over one for each replica. They take each round side by side."""
@@ -122,8 +120,7 @@ def choose_backend(decoder: Decoder, attention: str) -> CacheBackend:
         # Unstacking adds any adapter in, which bfloat16 would round away.
         return cpu.Piecewise(unstacked=is_slow(decoder) and decoder.dtype == jnp.float32)
     if platform == "gpu" and attention == "auto":
-        takes = decoder.architecture.head_size in _TRITON_HEAD_SIZES
-        return gpu.Triton() if takes and gpu.has_triton() else gpu.InPlace()
+        return gpu.InPlace()
     if platform == "tpu" and attention == "auto" and tpu.tiles(decoder):
         return tpu.Paged()
     return Gathered()

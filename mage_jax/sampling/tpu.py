@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from mage_jax.models import sharding
 from mage_jax.models.decoder import Attend, Decoder
-from mage_jax.sampling.cache import CacheBackend, Gathered, Queries, SamplerShapes, per_device
+from mage_jax.sampling.cache import Gathered, Queries, SamplerShapes, per_device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,9 +18,6 @@ class Paged(Gathered):
 
     name: ClassVar[str] = "the TPU's paged kernel"
     in_place: ClassVar[bool] = True
-
-    def fallback(self) -> CacheBackend:
-        return Gathered()
 
     def decode(self, decoder: Decoder, shapes: SamplerShapes, rows: Queries) -> Attend:
         from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention

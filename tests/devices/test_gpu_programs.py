@@ -23,7 +23,6 @@ pytestmark = [
 ]
 LAYER_TOKEN_BYTES = 2 * 8 * 128 * 2
 MIXED = np.linspace(256, 4096, 32, dtype=int)
-needs_triton = pytest.mark.skipif(not gpu.has_triton(), reason="This JAX has no Pallas Triton.")
 
 
 def compile_decode(backend, rank=0, context=4096, layers=28):
@@ -48,36 +47,30 @@ def excess(spec, compiled, lengths):
     layers = spec.decoder.architecture.layers
     if spec.backend == Gathered():  # Its inner loop is the scan.
         turns = layers
-    moved = sum(program.moved(program.only_loop(), turns, live * LAYER_TOKEN_BYTES).values())
+    moved = sum(program.moved(program.only_loop(), turns).values())
     if spec.backend == gpu.InPlace():  # All of its padding is the one scratch page.
         padding = turns * gpu._BLOCKS_AT_ONCE * gpu._BLOCK_TOKENS - live
         moved -= layers * max(padding - spec.shapes.page_size, 0) * LAYER_TOKEN_BYTES
     return moved / roofline.decode_bytes(spec, live)
 
 
-@needs_triton
-def test_with_the_kernel_a_token_moves_little_but_the_weights_and_the_live_cache():
-    """Under LoRA, which has the most to copy."""
-    spec, compiled = compile_decode(gpu.Triton(), rank=16)
-    for lengths in (MIXED, [4096] * 32):
-        assert 1 <= excess(spec, compiled, lengths) <= 1.2
-    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * roofline.decode_bytes(spec, 0)
-
-
-def test_with_the_loop_a_token_moves_little_but_the_weights_and_the_live_cache():
+def test_a_token_moves_little_but_the_weights_and_the_live_cache():
     spec, compiled = compile_decode(gpu.InPlace())
     for lengths in (MIXED, [4096] * 32):
         assert 1 <= excess(spec, compiled, lengths) <= 1.2
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * roofline.decode_bytes(spec, 0)
 
 
-@pytest.mark.parametrize("backend", [gpu.InPlace(), pytest.param(gpu.Triton(), marks=needs_triton)])
-def test_no_temporary_grows_with_the_context(backend):
+def test_an_adapter_makes_it_copy_no_weights():
+    spec, compiled = compile_decode(gpu.InPlace(), rank=16)
+    assert 1 <= excess(spec, compiled, [4096] * 32) <= 1.2
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * roofline.decode_bytes(spec, 0)
+
+
+def test_no_temporary_grows_with_the_context():
     """Apart from each layer's table of pages, in which a page of 65,536 bytes takes 4."""
-    short, long = (
-        compile_decode(backend, context=context, layers=2)[1].memory_analysis().temp_size_in_bytes
-        for context in (512, 4096)
-    )
+    programs = (compile_decode(gpu.InPlace(), context=each, layers=2)[1] for each in (512, 4096))
+    short, long = (each.memory_analysis().temp_size_in_bytes for each in programs)
     assert long - short <= 2 * 32 * 256 * 4
 
 

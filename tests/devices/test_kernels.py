@@ -8,7 +8,7 @@ import pytest
 
 from mage_jax.devices import kernels
 from mage_jax.models import attention, sharding
-from mage_jax.sampling import gpu
+from mage_jax.sampling import gpu, tpu
 from mage_jax.sampling.cache import Gathered
 from tests import toy
 
@@ -42,23 +42,23 @@ def cudnn_that_refuses(monkeypatch, refuses):
 
 
 def test_kernels_that_refuse_are_replaced(warnings):
-    """Neither cuDNN nor Triton runs on a CPU."""
-    ready = kernels.make_ready(placement(gpu.Triton()), training=True)
+    """cuDNN does not run on a CPU, and nor does the TPU's paged kernel."""
+    ready = kernels.make_ready(placement(tpu.Paged()), training=True)
     assert ready.learner.attention == ready.sampler.attention == attention.NO_KERNEL
-    assert ready.sampler.backend == gpu.InPlace()
+    assert ready.sampler.backend == Gathered()
     assert [" was refused: " in each for each in warnings] == [True] * 3
 
 
 @pytest.mark.slow
 def test_sound_kernels_are_kept_in_silence(warnings, monkeypatch):
     cudnn_that_refuses(monkeypatch, lambda *_: False)
-    placed = placement(toy.GPU_BACKENDS[-1])
+    placed = placement(gpu.InPlace())
     assert kernels.make_ready(placed, training=True) == placed and not warnings
 
 
 @pytest.mark.slow
 def test_a_refusal_of_prefills_shapes_alone_and_a_wrong_decoder_are_found(warnings, monkeypatch):
-    def short_sighted(queries, cache, pages, starts, stops, attend=gpu.attend):
+    def short_sighted(queries, cache, pages, starts, stops, attend=gpu.attend_in_place):
         return attend(queries, cache, pages, jax.numpy.maximum(stops - 200, 0), stops)
 
     cudnn_that_refuses(monkeypatch, lambda queries, keys: queries != keys)

@@ -50,12 +50,11 @@ class Program:
         (loop,) = (i for i in self.computations["ENTRY"].values() if i.operation == "while")
         return loop.called("body")
 
-    def moved(self, computation, turns=0, paged_bytes=0):
+    def moved(self, computation, turns=0):
         """The bytes that each instruction moves. A kernel reads whole all that it does not slice.
 
         Args:
           turns: How often each inner loop goes round.
-          paged_bytes: What the paged kernel reads of the cache, which its text does not show.
         """
         instructions, moved = self.computations[computation], {}
         for each in instructions.values():
@@ -66,8 +65,6 @@ class Program:
                 moved[each.name] = turns * sum(self.moved(each.called("body")).values())
             elif each.operation == "fusion":
                 moved[each.name] = self._fusion(each)
-            elif "paged_decode" in each.attributes and each.operation == "custom-call":
-                moved[each.name] = each.size + sum(sizes) - max(sizes) + paged_bytes
             else:
                 moved[each.name] = each.size + sum(sizes)
         return moved

@@ -11,7 +11,7 @@ import pytest
 from mage_jax.forest import Forest
 from mage_jax.models import attention, tensor_files
 from mage_jax.models.architecture import KNOWN
-from mage_jax.sampling import cpu, tpu
+from mage_jax.sampling import cpu, gpu, tpu
 from mage_jax.sampling.cache import Gathered
 from tests import toy
 from tests.commands import run
@@ -100,7 +100,7 @@ def test_cached_text_equals_pytorchs(tmp_path, family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "backend", [Gathered(), cpu.Piecewise(unstacked=True), *toy.GPU_BACKENDS], ids=repr
+    "backend", [Gathered(), cpu.Piecewise(unstacked=True), gpu.InPlace()], ids=repr
 )
 def test_windows_hold_in_every_layout_of_the_cache(tmp_path, backend):
     model, decoder, params = saved(tmp_path, "gemma3_text")

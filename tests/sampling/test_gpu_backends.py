@@ -1,4 +1,4 @@
-"""The GPU's back ends, run or interpreted on a CPU, against the plain one."""
+"""The GPU's back end, run on a CPU, against the plain one."""
 
 import jax
 import numpy as np
@@ -11,11 +11,8 @@ from mage_jax.sampling.sampler import Sampler
 from tests import toy
 from tests.sampling.test_sampler import RULES, assert_uncached, mixed_requests
 
-each_backend = pytest.mark.parametrize("backend", toy.GPU_BACKENDS, ids=lambda each: each.name)
 
-
-@each_backend
-def test_a_row_attends_over_its_own_range_and_nothing_else(backend):
+def test_a_row_attends_over_its_own_range_and_nothing_else():
     """The rows are empty, short, windowed and longer than one turn of the loop."""
     random = np.random.default_rng(0)
     starts, stops = np.array([[0, 0, 0, 301, 5], [0, 1, 65, 333, 17000]], np.int32)
@@ -30,15 +27,14 @@ def test_a_row_attends_over_its_own_range_and_nothing_else(backend):
             keys, values = entries[:, head // 3 * 2], entries[:, head // 3 * 2 + 1]
             odds = np.exp(keys @ queries[row, head] / 4)
             expected[row, head] = odds @ values / odds.sum()
-    mixed = backend.attend(queries, cache, pages, starts, stops)
+    mixed = gpu.attend_in_place(queries, cache, pages, starts, stops)
     np.testing.assert_allclose(mixed, expected, rtol=0, atol=1e-5)
 
 
-@each_backend
 @pytest.mark.parametrize(
     ("rank", "tensor"), [(toy.LORA_RANK, 1), pytest.param(0, 2, marks=pytest.mark.slow)]
 )
-def test_it_gives_the_tokens_and_log_probabilities_of_the_plain_back_end(backend, rank, tensor):
+def test_it_gives_the_tokens_and_log_probabilities_of_the_plain_back_end(rank, tensor):
     model, requests = (
         toy.decoder(lora_rank=rank, mesh=toy.mesh(tensor=tensor)),
         mixed_requests()[:6],
@@ -48,7 +44,7 @@ def test_it_gives_the_tokens_and_log_probabilities_of_the_plain_back_end(backend
         toy.sample(
             toy.sampler_spec(model, each, page_size=4), toy.on_devices(model, arrays), requests
         )
-        for each in (Gathered(), backend)
+        for each in (Gathered(), gpu.InPlace())
     )
     assert [each.tokens for each in ours] == [each.tokens for each in plain]
     for one, other in zip(ours, plain, strict=True):
