@@ -1,10 +1,8 @@
 """Attention under a prefix-tree mask, with a back end for each kind of device."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from unittest import mock
 
 import chex
 import jax
@@ -122,17 +120,13 @@ def _blocks(length: int, least: int, causal: bool) -> Iterator[tuple[slice, slic
 def fused(
     queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, causal: bool = False
 ) -> jax.Array:
-    """cuDNN's flash attention, with the mask as a dense bias. For `causal`, see `blocked`."""
-    with _constant_bias() if causal else contextlib.nullcontext():
-        return jax.nn.dot_product_attention(
-            queries, keys, values, mask=mask[:, None], is_causal=causal, implementation="cudnn"
-        )
+    """cuDNN's flash attention, with the mask as a dense bias. For `causal`, see `blocked`.
 
-
-def _constant_bias() -> contextlib.AbstractContextManager:
-    """Before 0.12.2, JAX asks cuDNN for a mask's gradient, and has no public way to decline it."""
-    target = "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias"
-    return mock.patch(target, lambda *_: False, create=True)
+    Before 0.12.2, JAX has the backward pass compute a gradient for that bias, which nothing reads.
+    """
+    return jax.nn.dot_product_attention(
+        queries, keys, values, mask=mask[:, None], is_causal=causal, implementation="cudnn"
+    )
 
 
 def splash(

@@ -121,7 +121,8 @@ def test_causal_blocks_skip_what_lies_above_the_diagonal():
     assert flops(True) / flops(False) == pytest.approx(9 / 16, abs=0.01)
 
 
-def test_the_learner_asks_cudnn_for_causal_attention_and_no_gradient_of_its_mask(monkeypatch):
+def test_the_learner_asks_cudnn_for_causal_attention_under_its_mask(monkeypatch):
+    """Only from 0.12.2 does JAX leave out the gradient of a boolean mask."""
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(attention.sharding, "platform", lambda mesh: "gpu")
     backend = attention.choose_backend("auto", toy.mesh(), causal=True)
@@ -130,4 +131,5 @@ def test_the_learner_asks_cudnn_for_causal_attention_and_no_gradient_of_its_mask
     (backward,) = (line for line in lines if "__cudnn$fmha" in line and "Backward" in line)
     assert "CAUSAL" in backward
     arguments, _, results = backward.rpartition("->")
-    assert "256x256xbf16" in arguments and "256x256" not in results
+    assert "256x256xbf16" in arguments
+    assert ("256x256" in results) == (jax.__version_info__ < (0, 12, 2))
