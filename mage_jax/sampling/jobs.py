@@ -11,7 +11,6 @@ from mage_jax.tokens.drafts import Draft
 from mage_jax.tokens.requests import Free, Request, Tokens
 
 NO_PAGES = Allocation([], 0)
-_BRIEF_TOKENS = 2
 Member = tuple[int, seeds.Seed]  # A request's key and seed.
 
 
@@ -34,11 +33,6 @@ class Job:
         """How many more tokens the current segment may take, if it is free."""
         segment = self.draft.segment
         return segment.limit - len(self.draft.response.tokens) if isinstance(segment, Free) else 0
-
-    @property
-    def is_brief(self) -> bool:
-        """Whether the current segment is free, and too short to be worth a program to decode."""
-        return 0 < self.room <= _BRIEF_TOKENS - len(self.draft.written)
 
     def uniform(self, member: Member, ahead: int = 0) -> float:
         """The number with which `member` draws the token that is so far `ahead` of the next."""

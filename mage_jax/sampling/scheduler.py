@@ -21,6 +21,7 @@ from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Choice, Request, Response
 
 _LIKELY_BRANCHES = 8  # The members of a group, which mostly part within a few tokens.
+_MOST_PREFILLED_TOKENS = 2  # See `Scheduler._decodes`.
 
 
 @dataclasses.dataclass
@@ -105,8 +106,15 @@ class Scheduler:
         return len(self._table.cached(request.policy, request.prompt))
 
     def _decodes(self, job: Job) -> bool:
-        """Free text does. A brief note is prefilled, unless that would repeat part of a page."""
-        return job.room > 0 and not (job.is_brief and self._shapes.page_size == 1)
+        """Whether the job's segment goes on in the decode loop, rather than by a prefill a token.
+
+        Free text does, unless its whole segment is too short to be worth compiling that loop for.
+        With pages of several tokens even that decodes, as each prefill would repeat part of a page.
+        """
+        if job.room <= 0:
+            return False
+        segment_tokens = len(job.draft.written) + job.room
+        return segment_tokens > _MOST_PREFILLED_TOKENS or self._shapes.page_size > 1
 
     def _admit(self) -> list[Job]:
         """Takes jobs in order, each with all the pages that its segment can come to need."""
