@@ -83,7 +83,7 @@ def test_a_cpu_attends_in_place_like_plain_attention(group):
 
 def test_attending_in_place_does_not_compute_the_queries_again_for_every_key():
     def attend(angles, *rest):
-        return cpu.attend(jax.numpy.sin(angles), *rest)
+        return cpu.attend_in_place(jax.numpy.sin(angles), *rest)
 
     context = np.arange(5 * 48).reshape(5, 48)
     arrays = (np.ones((5, 6, 64), np.float32), np.ones((1000, 64), np.float32))
