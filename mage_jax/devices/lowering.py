@@ -12,7 +12,6 @@ from mage_jax.devices.placement import Placement
 from mage_jax.learning import batches, update
 from mage_jax.learning.batches import Batch, Targets
 from mage_jax.learning.gradient import Constants
-from mage_jax.learning.update import rates_at
 from mage_jax.models import sharding, weights
 from mage_jax.models.decoder import Decoder, Variables
 from mage_jax.rollout.memory import MEMORIES
@@ -32,12 +31,6 @@ def lower_all(settings: Settings, placement: Placement) -> dict[str, jax.stages.
         "decode": lower_decode(sampler),
         "weight copy": placement.recast("params").lower(_copied_params(placement)),
     }
-
-
-def _copied_params(placement: Placement) -> Any:
-    """The largest tree that goes to the sampler: the trained weights, or an adapter's base."""
-    decoder = placement.learner.decoder
-    return weights.layout(decoder, "params", decoder.dtype if decoder.lora_rank else jnp.float32)
 
 
 def constants_layout(placement: Placement) -> Constants:
@@ -72,8 +65,16 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
         integers, numbers = array(jnp.int32, *size), array(jnp.float32, *size)
         allowed = array(jnp.int32, *size, _CHOICE_WIDTH) if choosing else None
         return Targets(
-            *(integers, integers, allowed, integers, numbers, integers, integers),
-            *(numbers, numbers, numbers),
+            node=integers,
+            token=integers,
+            allowed=allowed,
+            site=integers,
+            weight=numbers,
+            turn=integers,
+            turn_tokens=integers,
+            advantage=numbers,
+            sampler_logprob=numbers,
+            old_logprob=numbers,
         )
 
     kinds = []
@@ -83,9 +84,15 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
     if replies.form is not Tagged:
         kinds.append(targets(choosing=True))
     nodes = array(jnp.int32, *leading, rows.tokens)
-    batch = Batch(nodes, nodes, nodes, tuple(kinds), array(jnp.int32))
+    batch = Batch(
+        tokens=nodes,
+        positions=nodes,
+        ends=nodes,
+        targets=tuple(kinds),
+        microbatches=array(jnp.int32),
+    )
     state, constants = update.state_layout(learner, settings.optimizer), constants_layout(placement)
-    rates = rates_at(1, settings)
+    rates = update.rates_at(1, settings)
     return update.update.lower(learner, settings.optimizer, state, constants, batch, rates)
 
 
@@ -112,11 +119,17 @@ def lower_decode(sampler: programs.SamplerSpec) -> jax.stages.Lowered:
     return programs.decode.lower(sampler, variables, sampler.cache_layout, rows, writable, options)
 
 
+def _copied_params(placement: Placement) -> Any:
+    """The largest tree that goes to the sampler: the trained weights, or an adapter's base."""
+    decoder = placement.learner.decoder
+    return weights.layout(decoder, "params", decoder.dtype if decoder.lora_rank else jnp.float32)
+
+
 def _queries(rows: int, length: int, width: int) -> Queries:
     """NumPy arrays, as the scheduler passes. With any others it would compile its own program."""
     tokens: Any = np.zeros((rows, length), np.int32)
     pages: Any = np.zeros((rows, width), np.int32)
-    return Queries(tokens, tokens, tokens, pages, pages)
+    return Queries(tokens=tokens, positions=tokens, nodes=tokens, pages=pages, ends=pages)
 
 
 def _replicated(decoder: Decoder, dtype: Any, *shape: int) -> Any:

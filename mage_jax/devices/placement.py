@@ -90,15 +90,14 @@ def place(
     # Each length is compiled, which pays only where a row takes seconds.
     shorter = tuple(tokens * quarters // 4 for quarters in (3, 2, 1)) if is_slow(decoder) else ()
     rows = RowShape(count, tokens, min(learner.logit_chunk, tokens), shorter)
-    temperature = settings.rollout.temperature
     learner_spec = LearnerSpec(
-        decoder,
-        settings.loss,
-        temperature,
-        model.attention,
-        rows.chunk,
-        load_objective(settings.loss),
-        settings.rollout.response_tokens,
+        decoder=decoder,
+        loss=settings.loss,
+        temperature=settings.rollout.temperature,
+        attention=model.attention,
+        chunk=rows.chunk,
+        objective=load_objective(settings.loss),
+        response_tokens=settings.rollout.response_tokens,
     )
 
     ordered = sorted(local_devices, key=lambda device: device.id)

@@ -82,24 +82,6 @@ class Findings:
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
 
-def _figure(name: str, value: float) -> str:
-    if math.isnan(value):
-        return "unknown peak"
-    if name.endswith("utilisation"):
-        return f"{value:.0%}"
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def best_seconds(work: Callable[[], Any]) -> float:
-    """The least time of a few calls of `work`, which has been compiled."""
-    times = []
-    for _ in range(_REPEATS):
-        started = time.perf_counter()
-        jax.block_until_ready(work())
-        times.append(time.perf_counter() - started)
-    return min(times)
-
-
 def check_devices(measured: dict[str, float]) -> str:
     """JAX uses the machine's accelerator, the hosts are alike, and each device multiplies right."""
     local = jax.local_devices()
@@ -120,7 +102,7 @@ def check_devices(measured: dict[str, float]) -> str:
             raise Unhealthy(f"{device} gives a wrong matrix product.")
 
     large = jnp.ones(2**24 if on_cpu else 2**28, jnp.float32, device=local[0])
-    rate = 2 * large.nbytes / best_seconds(lambda: large + 1)
+    rate = 2 * large.nbytes / _best_seconds(lambda: large + 1)
     measured["memory_gigabytes_per_second"] = rate / 1e9
     measured["memory_bandwidth_utilisation"] = rate / roofline.peak_of(kind).bytes_per_second
     return f"{len(jax.devices())} × {kind}, on {jax.process_count()} host(s)"
@@ -138,7 +120,7 @@ def check_collective(measured: dict[str, float]) -> str:
             out_specs=PartitionSpec(),
         )
     )
-    total, seconds = add(parts), best_seconds(lambda: add(parts))
+    total, seconds = add(parts), _best_seconds(lambda: add(parts))
     if count > 1:
         measured["all_reduce_gigabytes_per_second"] = total.nbytes / seconds / 1e9
     for shard in total.addressable_shards:
@@ -176,15 +158,6 @@ def check_checkpoint(workdir: Workdir) -> str:
                 if not was_there:
                     workdir.root.rmdir()
     return f"saved and restored in {workdir.root}"
-
-
-def _numbered(width: int) -> Any:
-    """[devices, width], in which device n holds a row of n + 1."""
-    count = len(jax.devices())
-    mesh = sharding.make_mesh(jax.devices(), 1, count, 1)
-    rows = np.broadcast_to(np.arange(1, count + 1, dtype=np.float32)[:, None], (count, width))
-    where = NamedSharding(mesh, PartitionSpec(sharding.ROWS))
-    return jax.make_array_from_callback(rows.shape, where, rows.__getitem__)
 
 
 class Trial:
@@ -272,3 +245,30 @@ class Trial:
         examples = [each for share in hosts.all_gather(ours) for each in share if each]
         wanted = min(len(examples), _MICROBATCHES * rows.rows * per_row)
         return [examples[index * len(examples) // wanted] for index in range(wanted)]
+
+
+def _figure(name: str, value: float) -> str:
+    if math.isnan(value):
+        return "unknown peak"
+    if name.endswith("utilisation"):
+        return f"{value:.0%}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _best_seconds(work: Callable[[], Any]) -> float:
+    """The least time of a few calls of `work`, which has been compiled."""
+    times = []
+    for _ in range(_REPEATS):
+        started = time.perf_counter()
+        jax.block_until_ready(work())
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def _numbered(width: int) -> Any:
+    """[devices, width], in which device n holds a row of n + 1."""
+    count = len(jax.devices())
+    mesh = sharding.make_mesh(jax.devices(), 1, count, 1)
+    rows = np.broadcast_to(np.arange(1, count + 1, dtype=np.float32)[:, None], (count, width))
+    where = NamedSharding(mesh, PartitionSpec(sharding.ROWS))
+    return jax.make_array_from_callback(rows.shape, where, rows.__getitem__)

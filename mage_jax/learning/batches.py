@@ -124,30 +124,6 @@ class PackedRow:
         self.nodes.append(self.forest.add(example.context)[len(example.prompt) - 1 :])
 
 
-@dataclasses.dataclass
-class _RowTargets:
-    """One row's targets of one kind, and the number of each site: (node, token, allowed)."""
-
-    sites: dict[tuple[int, int, Tokens], int] = dataclasses.field(default_factory=dict)
-    # (site, turn, the turn's tokens, advantage, log-probability)
-    targets: list[tuple] = dataclasses.field(default_factory=list)
-
-
-def _targets_of(row: PackedRow) -> tuple[_RowTargets, _RowTargets]:
-    """Those drawn from the whole vocabulary, and those chosen among a few tokens."""
-    free, chosen = _RowTargets(), _RowTargets()
-    for turn, (example, nodes) in enumerate(zip(row.examples, row.nodes, strict=True)):
-        count = sum(len(drawn.tokens) for drawn in example.response.drawn)
-        for drawn in example.response.drawn:
-            kind = chosen if drawn.allowed else free
-            for at, (token, logprob) in enumerate(zip(drawn.tokens, drawn.logprobs, strict=True)):
-                index = drawn.allowed.index(token) if drawn.allowed else token
-                key = (nodes[drawn.start + at], index, drawn.allowed)
-                site = kind.sites.setdefault(key, len(kind.sites))
-                kind.targets.append((site, turn, count, example.advantage, logprob))
-    return free, chosen
-
-
 def fill_rows(examples: Sequence[Example], tokens: int) -> list[PackedRow]:
     """Packs `examples` into rows of at most `tokens` nodes, each prefix once in a row.
 
@@ -182,6 +158,30 @@ def pack(examples: Sequence[Example], shape: RowShape) -> tuple[Batch, Counts]:
         open=sum(len(row.sites) for row in free),
     )
     return Batch(tokens, positions, ends, targets, np.array(microbatches, np.int32)), counts  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass
+class _RowTargets:
+    """One row's targets of one kind, and the number of each site: (node, token, allowed)."""
+
+    sites: dict[tuple[int, int, Tokens], int] = dataclasses.field(default_factory=dict)
+    # (site, turn, the turn's tokens, advantage, log-probability)
+    targets: list[tuple] = dataclasses.field(default_factory=list)
+
+
+def _targets_of(row: PackedRow) -> tuple[_RowTargets, _RowTargets]:
+    """Those drawn from the whole vocabulary, and those chosen among a few tokens."""
+    free, chosen = _RowTargets(), _RowTargets()
+    for turn, (example, nodes) in enumerate(zip(row.examples, row.nodes, strict=True)):
+        count = sum(len(drawn.tokens) for drawn in example.response.drawn)
+        for drawn in example.response.drawn:
+            kind = chosen if drawn.allowed else free
+            for at, (token, logprob) in enumerate(zip(drawn.tokens, drawn.logprobs, strict=True)):
+                index = drawn.allowed.index(token) if drawn.allowed else token
+                key = (nodes[drawn.start + at], index, drawn.allowed)
+                site = kind.sites.setdefault(key, len(kind.sites))
+                kind.targets.append((site, turn, count, example.advantage, logprob))
+    return free, chosen
 
 
 def _tightest(examples: Sequence[Example], shape: RowShape) -> tuple[RowShape, list[PackedRow]]:

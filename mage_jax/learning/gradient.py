@@ -167,25 +167,26 @@ def _microbatch_gradient(
         return terms["loss"].sum(), terms
 
     # Rounding many small sums to bfloat16 would lose them.
-    pulls = jax.tree.map(lambda part: jnp.zeros(part.shape, jnp.float32), output)
+    cotangents = jax.tree.map(lambda part: jnp.zeros(part.shape, jnp.float32), output)
     each_row = jnp.arange(rows.tokens.shape[0])[:, None]
     for targets in rows.targets:
 
         def add_chunk(number: jax.Array, carry: Any, targets: Targets = targets) -> Any:
-            pulls, sums = carry
+            cotangents, sums = carry
             chunk = _chunk(targets, number, spec.chunk)
-            pull, terms = jax.grad(chunk_loss, has_aux=True)(output.at(chunk.node), chunk)
-            hidden = pulls.hidden.at[each_row, chunk.node].add(pull.hidden.astype(jnp.float32))
-            # Under LoRA nothing reads the head's pull, and the compiler drops its computation.
-            head = pulls.head if spec.decoder.lora_rank else pulls.head + pull.head
+            new, terms = jax.grad(chunk_loss, has_aux=True)(output.at(chunk.node), chunk)
+            hidden = cotangents.hidden.at[each_row, chunk.node].add(new.hidden.astype(jnp.float32))
+            # Under LoRA nothing reads the head's cotangent, and the compiler drops its computation.
+            head = cotangents.head if spec.decoder.lora_rank else cotangents.head + new.head
             gap = jnp.maximum(sums["logprob_gap"], terms["logprob_gap_mean"].max())
             sums = {name: sums[name] + term.sum() for name, term in terms.items()}
-            pulls = _Output(sharding.by_rows(hidden, spec.decoder.mesh), head)
-            return pulls, sums | {"logprob_gap": gap}
+            cotangents = _Output(sharding.by_rows(hidden, spec.decoder.mesh), head)
+            return cotangents, sums | {"logprob_gap": gap}
 
         chunks = _used_chunks(targets, spec.chunk)
-        pulls, sums = jax.lax.fori_loop(0, chunks, add_chunk, (pulls, sums))
-    (result,) = pull_back(jax.tree.map(lambda pull, part: pull.astype(part.dtype), pulls, output))
+        cotangents, sums = jax.lax.fori_loop(0, chunks, add_chunk, (cotangents, sums))
+    cotangents = jax.tree.map(lambda exact, part: exact.astype(part.dtype), cotangents, output)
+    (result,) = pull_back(cotangents)
     return result, sums
 
 

@@ -60,20 +60,6 @@ def minibatches(
     return _by_turns(examples, learner.minibatch_turns or max(len(examples), 1))
 
 
-def _by_turns(examples: list[Example], most: int) -> list[list[Example]]:
-    """Near-equal parts, so that no optimiser step rests on a few leftover turns."""
-    count = math.ceil(len(examples) / most)
-    cuts = [len(examples) * part // count for part in range(1, count + 1)]
-    return [examples[start:stop] for start, stop in itertools.pairwise([0, *cuts])]
-
-
-def _by_rows(examples: list[Example], rows: int, tokens: int, seed: int) -> list[list[Example]]:
-    """Neighbouring subtrees of the whole step's forest, which together cost no more than it."""
-    filled = fill_rows(examples, tokens)
-    starts = sorted(range(0, len(filled), rows), key=lambda start: seeds.derive(seed, start))
-    return [[each for row in filled[at : at + rows] for each in row.examples] for at in starts]
-
-
 @dataclasses.dataclass
 class Learner:
     """Holds the training state, and takes optimiser steps on it.
@@ -125,6 +111,20 @@ class Learner:
                 )
         row, self.updating = _summarise(results, counts), False
         return row
+
+
+def _by_turns(examples: list[Example], most: int) -> list[list[Example]]:
+    """Near-equal parts, so that no optimiser step rests on a few leftover turns."""
+    count = math.ceil(len(examples) / most)
+    cuts = [len(examples) * part // count for part in range(1, count + 1)]
+    return [examples[start:stop] for start, stop in itertools.pairwise([0, *cuts])]
+
+
+def _by_rows(examples: list[Example], rows: int, tokens: int, seed: int) -> list[list[Example]]:
+    """Neighbouring subtrees of the whole step's forest, which together cost no more than it."""
+    filled = fill_rows(examples, tokens)
+    starts = sorted(range(0, len(filled), rows), key=lambda start: seeds.derive(seed, start))
+    return [[each for row in filled[at : at + rows] for each in row.examples] for at in starts]
 
 
 def _summarise(results: Sequence[dict], counts: Sequence[Counts]) -> dict[str, float]:

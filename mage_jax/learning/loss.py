@@ -33,6 +33,13 @@ class SampledTokens:
     turn_log_ratio: jax.Array
 
 
+class TokenLoss(Protocol):
+    """A loss of your own, which `loss.name` names by its import path."""
+
+    def __call__(self, tokens: SampledTokens, /) -> jax.Array:
+        """Each token's loss, from that token's values alone. It is traced by JAX."""
+
+
 # Gives each token's loss, and whether it was clipped.
 Objective = Callable[[SampledTokens, LossSettings], tuple[jax.Array, jax.Array]]
 
@@ -85,7 +92,20 @@ def likelihood(tokens: SampledTokens, settings: LossSettings) -> tuple[jax.Array
     return -tokens.logprob, jnp.zeros(tokens.logprob.shape, bool)
 
 
+BUILT_IN: dict[str, Objective] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
 WITHOUT_TURN_RATIO = (ppo, cispo, likelihood)
+
+
+def load_objective(settings: LossSettings) -> Objective:
+    """The objective that `settings` name. A user's is traced once, so that a fault shows now."""
+    if settings.name in BUILT_IN:
+        return BUILT_IN[settings.name]
+    if ":" not in settings.name:
+        raise unknown("loss", settings.name, BUILT_IN)
+    objective = _UsersObjective(import_function(settings.name, "loss.name"))
+    values = jax.ShapeDtypeStruct((2, 3), jnp.float32)
+    jax.eval_shape(lambda x: objective(SampledTokens(x, x, x, x), settings), values)
+    return objective
 
 
 def sampler_weight(old_logprob: jax.Array, sampler_logprob: jax.Array, cap: float) -> jax.Array:
@@ -97,19 +117,6 @@ def sampler_weight(old_logprob: jax.Array, sampler_logprob: jax.Array, cap: floa
       cap: C.
     """
     return jnp.minimum(_ratio(old_logprob - sampler_logprob), cap)
-
-
-def _clipped_surrogate(
-    log_ratio: jax.Array, advantage: jax.Array, settings: LossSettings
-) -> tuple[jax.Array, jax.Array]:
-    chex.assert_equal_shape([log_ratio, advantage])
-    ratio = _ratio(log_ratio)
-    plain, clipped = -advantage * ratio, -advantage * jnp.clip(ratio, *settings.clip_range)
-    return jnp.where(clipped > plain, clipped, plain), clipped > plain
-
-
-def _ratio(log_ratio: jax.Array) -> jax.Array:
-    return jnp.exp(jnp.clip(log_ratio, -_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO))
 
 
 def k3(logprob: jax.Array, other_logprob: jax.Array) -> jax.Array:
@@ -133,16 +140,6 @@ def logprob_and_entropy(logits: jax.Array, token: jax.Array) -> tuple[jax.Array,
     return chosen, -(jnp.exp(logprobs) * logprobs).sum(axis=-1)
 
 
-BUILT_IN: dict[str, Objective] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
-
-
-class TokenLoss(Protocol):
-    """A loss of your own, which `loss.name` names by its import path."""
-
-    def __call__(self, tokens: SampledTokens, /) -> jax.Array:
-        """Each token's loss, from that token's values alone. It is traced by JAX."""
-
-
 @dataclasses.dataclass(frozen=True)
 class _UsersObjective:
     function: TokenLoss
@@ -161,13 +158,14 @@ class _UsersObjective:
         return losses, jnp.zeros(shape, bool)
 
 
-def load_objective(settings: LossSettings) -> Objective:
-    """The objective that `settings` name. A user's is traced once, so that a fault shows now."""
-    if settings.name in BUILT_IN:
-        return BUILT_IN[settings.name]
-    if ":" not in settings.name:
-        raise unknown("loss", settings.name, BUILT_IN)
-    objective = _UsersObjective(import_function(settings.name, "loss.name"))
-    values = jax.ShapeDtypeStruct((2, 3), jnp.float32)
-    jax.eval_shape(lambda x: objective(SampledTokens(x, x, x, x), settings), values)
-    return objective
+def _clipped_surrogate(
+    log_ratio: jax.Array, advantage: jax.Array, settings: LossSettings
+) -> tuple[jax.Array, jax.Array]:
+    chex.assert_equal_shape([log_ratio, advantage])
+    ratio = _ratio(log_ratio)
+    plain, clipped = -advantage * ratio, -advantage * jnp.clip(ratio, *settings.clip_range)
+    return jnp.where(clipped > plain, clipped, plain), clipped > plain
+
+
+def _ratio(log_ratio: jax.Array) -> jax.Array:
+    return jnp.exp(jnp.clip(log_ratio, -_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO))

@@ -71,31 +71,6 @@ class Adapter:
         return jax.jit(fill_all, out_shardings=where)(fresh["layers"], self.factors["layers"])
 
 
-def _read_rank_and_alpha(path: Path) -> tuple[int, float]:
-    """Reads an `adapter_config.json`, and refuses what the decoder cannot run."""
-    config = hub.read_json(path)
-    if config.get("peft_type") != "LORA":
-        raise UserError(
-            f"The peft_type in {path} is {config.get('peft_type')!r}, but only LORA is supported."
-        )
-    refused = [key for key in _UNSUPPORTED_KEYS if config.get(key)]
-    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
-        refused.append("init_lora_weights")
-    if refused:
-        raise UserError(
-            f"{path} sets {refused[0]}, which is not supported. Merge the adapter with PEFT's"
-            " merge_and_unload, and give the merged model as model.source."
-        )
-    rank, alpha = config.get("r", _DEFAULT), config.get("lora_alpha", _DEFAULT)
-    if type(rank) is not int or not 0 < rank <= _MOST_RANK:
-        raise UserError(f"{path} needs 'r', a whole number from 1 to {_MOST_RANK}, not {rank!r}.")
-    if type(alpha) not in (int, float) or not 0 < alpha < math.inf:
-        raise UserError(f"{path} needs 'lora_alpha', a positive number, not {alpha!r}.")
-    if config.get("use_rslora"):  # Its scale is alpha / √rank.
-        alpha *= math.sqrt(rank)
-    return rank, alpha
-
-
 def load_adapter(folder: Path, decoder: Decoder) -> Adapter:
     """Reads the adapter in `folder`. A matrix that it leaves alone gets factors of zero."""
     path = folder / hub.ADAPTER_WEIGHTS
@@ -150,6 +125,31 @@ def to_config(
         "target_modules": pattern if multimodal else modules,
         "inference_mode": True,
     }
+
+
+def _read_rank_and_alpha(path: Path) -> tuple[int, float]:
+    """Reads an `adapter_config.json`, and refuses what the decoder cannot run."""
+    config = hub.read_json(path)
+    if config.get("peft_type") != "LORA":
+        raise UserError(
+            f"The peft_type in {path} is {config.get('peft_type')!r}, but only LORA is supported."
+        )
+    refused = [key for key in _UNSUPPORTED_KEYS if config.get(key)]
+    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        refused.append("init_lora_weights")
+    if refused:
+        raise UserError(
+            f"{path} sets {refused[0]}, which is not supported. Merge the adapter with PEFT's"
+            " merge_and_unload, and give the merged model as model.source."
+        )
+    rank, alpha = config.get("r", _DEFAULT), config.get("lora_alpha", _DEFAULT)
+    if type(rank) is not int or not 0 < rank <= _MOST_RANK:
+        raise UserError(f"{path} needs 'r', a whole number from 1 to {_MOST_RANK}, not {rank!r}.")
+    if type(alpha) not in (int, float) or not 0 < alpha < math.inf:
+        raise UserError(f"{path} needs 'lora_alpha', a positive number, not {alpha!r}.")
+    if config.get("use_rslora"):  # Its scale is alpha / √rank.
+        alpha *= math.sqrt(rank)
+    return rank, alpha
 
 
 def _layers_by_name(layers: Any) -> list[tuple[str, np.ndarray]]:

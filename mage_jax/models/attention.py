@@ -72,7 +72,7 @@ def plain(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Arra
     return mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape)
 
 
-def blocked(
+def cpu_blocks(
     queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, causal: bool = False
 ) -> jax.Array:
     """For a CPU: blocks of queries whose scores stay in its cache.
@@ -94,12 +94,12 @@ def blocked(
     return jnp.concatenate(blocks, axis=3).transpose(0, 3, 1, 2, 4).reshape(queries.shape)
 
 
-def in_blocks(
+def accelerator_blocks(
     queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, causal: bool = False
 ) -> jax.Array:
     """For an accelerator without a kernel: `plain` on blocks of queries, whose scores fit.
 
-    The backward pass computes each block's scores again. For `causal`, see `blocked`.
+    The backward pass computes each block's scores again. For `causal`, see `cpu_blocks`.
     """
     blocks = [
         jax.checkpoint(plain)(
@@ -110,17 +110,10 @@ def in_blocks(
     return jnp.concatenate(blocks, axis=1)
 
 
-def _blocks(length: int, least: int, causal: bool) -> Iterator[tuple[slice, slice]]:
-    """Each block's queries, and the keys that they may see."""
-    step = math.ceil(length / min(math.ceil(length / least), _MOST_BLOCKS))
-    for start in range(0, length, step):
-        yield slice(start, start + step), slice(start + step if causal else None)
-
-
-def fused(
+def cudnn(
     queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, causal: bool = False
 ) -> jax.Array:
-    """cuDNN's flash attention, with the mask as a dense bias. For `causal`, see `blocked`.
+    """cuDNN's flash attention, with the mask as a dense bias. For `causal`, see `cpu_blocks`.
 
     Before 0.12.2, JAX has the backward pass compute a gradient for that bias, which nothing reads.
     """
@@ -179,19 +172,19 @@ def fastest(
     """The device's own kernel if it takes these shapes, else the best that XLA alone can do."""
     platform, size = sharding.platform(mesh), queries.shape[-1]
     kernels = kernels and all(length % KERNEL_MULTIPLE == 0 for length in mask.shape[1:])
-    backend: Backend = functools.partial(in_blocks, causal=causal)
+    backend: Backend = functools.partial(accelerator_blocks, causal=causal)
     if platform == "cpu":
         exact = queries.dtype == jnp.float32
-        backend = functools.partial(blocked, causal=causal) if exact else plain
+        backend = functools.partial(cpu_blocks, causal=causal) if exact else plain
     elif kernels and platform == "tpu" and size % 64 == 0:
         backend = per_device(splash, mesh, keys.shape[2])
     elif kernels and platform == "gpu" and queries.dtype == jnp.bfloat16:
-        backend = per_device(functools.partial(fused, causal=causal), mesh, keys.shape[2])
+        backend = per_device(functools.partial(cudnn, causal=causal), mesh, keys.shape[2])
     return backend(queries, keys, values, mask)
 
 
 def choose_backend(name: str, mesh: Mesh, causal: bool = False) -> Backend:
-    """The back end for a value of `model.attention` or `NO_KERNEL`. For `causal`, see `blocked`."""
+    """The back end for `model.attention` or `NO_KERNEL`. For `causal`, see `cpu_blocks`."""
     if name == "plain":
         return plain
     return functools.partial(fastest, mesh=mesh, causal=causal, kernels=name != NO_KERNEL)
@@ -215,3 +208,10 @@ def over_forest(decoder: Decoder, name: str, ends: jax.Array, depths: jax.Array)
         return backend(queries, keys, values, mask_of(layer)), None
 
     return attend
+
+
+def _blocks(length: int, least: int, causal: bool) -> Iterator[tuple[slice, slice]]:
+    """Each block's queries, and the keys that they may see."""
+    step = math.ceil(length / min(math.ceil(length / least), _MOST_BLOCKS))
+    for start in range(0, length, step):
+        yield slice(start, start + step), slice(start + step if causal else None)

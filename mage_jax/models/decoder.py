@@ -21,18 +21,12 @@ from mage_jax.models.products import KEEP_COSTLY, costly, matmul, weight_first
 Variables = dict[str, Any]
 # (queries [B,T,H,E], keys [B,T,K,E], values [B,T,K,E], cache, layer) → (mixed [B,T,H,E], cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
+Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, [B, T, 1, E / 2].
 _Carry = tuple[jax.Array, Any]  # The residual stream and the cache.
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
 }
-Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, [B, T, 1, E / 2].
-
-
-def _declare(module: nn.Module, name: str, init: Callable, **axes: int) -> Any:
-    """A weight whose keywords give the logical name and size of each axis."""
-    labelled = nn.with_partitioning(init, tuple(axes))
-    return module.param(name, labelled, tuple(axes.values()), jnp.float32)
 
 
 class Norm(nn.Module):
@@ -122,8 +116,8 @@ class Layer(nn.Module):
         values = self._heads("v_proj", x, shape.kv_heads)
         if shape.score_divisor:  # Every back end divides by the root of the head size.
             queries *= (shape.head_size / shape.score_divisor) ** 0.5
-        rotation = of_layer(shape, rotations, index)
-        queries, keys = rotate(queries, rotation), rotate(keys, rotation)
+        rotation = _rotation_of_layer(shape, rotations, index)
+        queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
         mixed, cache = self.attend(queries, keys, values, cache, index)
         flat = mixed.reshape(*x.shape[:-1], -1)
         return self._linear("o_proj", shape.width, ("heads", "width"))(flat), cache
@@ -181,7 +175,7 @@ class Decoder(nn.Module):
         if shape.traits.scaled_embeddings:
             x *= jnp.asarray(shape.width**0.5, self.dtype)
 
-        x, cache = self._layers((x, cache), rotations(shape, positions), attend)
+        x, cache = self._layers((x, cache), _rotations(shape, positions), attend)
         return Norm(shape.norm_epsilon, shape.traits.centred_norms, name="norm")(x), cache
 
     @nn.nowrap
@@ -220,21 +214,23 @@ class Decoder(nn.Module):
         return variables["params"][name].astype(self.dtype)
 
 
-def rotations(architecture: Architecture, positions: jax.Array) -> list[Rotation]:
+def _rotations(architecture: Architecture, positions: jax.Array) -> list[Rotation]:
     """The angles of `positions` [B, T], computed once for all layers that share them."""
     ropes = dict.fromkeys(kind.rope for kind in architecture.kinds)
     return [_rotation(rope, architecture.head_size, positions) for rope in ropes]
 
 
-def of_layer(architecture: Architecture, choices: list[Rotation], layer: jax.Array) -> Rotation:
-    """The one of `choices`, as `rotations` gives them, that `layer` uses."""
+def _rotation_of_layer(
+    architecture: Architecture, choices: list[Rotation], layer: jax.Array
+) -> Rotation:
+    """The one of `choices`, as `_rotations` gives them, that `layer` uses."""
     ropes = [kind.rope for kind in architecture.kinds]
     distinct = list(dict.fromkeys(ropes))
     which = jnp.array([distinct.index(rope) for rope in ropes])[layer]
     return jax.tree.map(lambda *cases: jax.lax.select_n(which, *cases), *choices)
 
 
-def rotate(heads: jax.Array, by: Rotation) -> jax.Array:
+def _rotate(heads: jax.Array, by: Rotation) -> jax.Array:
     """Turns each pair (i, i + E / 2) of `heads` [B, T, H, E]."""
     cos, sin = by
     first, second = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
@@ -248,3 +244,9 @@ def _rotation(rope: Rope | None, head_size: int, positions: jax.Array) -> Rotati
         return jnp.ones(shape), jnp.zeros(shape)
     angles = positions[..., None, None].astype(jnp.float32) * rope.frequencies(head_size)
     return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)
+
+
+def _declare(module: nn.Module, name: str, init: Callable, **axes: int) -> Any:
+    """A weight whose keywords give the logical name and size of each axis."""
+    labelled = nn.with_partitioning(init, tuple(axes))
+    return module.param(name, labelled, tuple(axes.values()), jnp.float32)

@@ -1,6 +1,7 @@
 """What sets the families of models apart, and how their `config.json` says so. It needs no JAX.
 
-The fields of each scaling of rotary embeddings have the names that they have in `config.json`.
+First come their layers, and then their rotary embeddings, whose scalings name their fields as
+`config.json` does.
 """
 
 import dataclasses
@@ -199,13 +200,6 @@ def read_rope(parameters: Mapping[str, Any]) -> Rope:
     return Rope(theta, _SCALINGS[kind](**fields))
 
 
-def _yarn_attention_factor(given: Mapping[str, Any]) -> float:
-    growth = 0.1 * math.log(max(given["factor"], 1))
-    if given.get("mscale") and given.get("mscale_all_dim"):
-        return (1 + given["mscale"] * growth) / (1 + given["mscale_all_dim"] * growth)
-    return 1 + growth
-
-
 def write_scaling(scaling: Scaling | None) -> dict[str, Any] | None:
     """The `rope_scaling` of transformers 4."""
     return {"rope_type": scaling.rope_type, **dataclasses.asdict(scaling)} if scaling else None
@@ -214,3 +208,10 @@ def write_scaling(scaling: Scaling | None) -> dict[str, Any] | None:
 def write_rope(rope: Rope) -> dict[str, Any]:
     """The `rope_parameters` of transformers 5."""
     return (write_scaling(rope.scaling) or {"rope_type": "default"}) | {"rope_theta": rope.theta}
+
+
+def _yarn_attention_factor(given: Mapping[str, Any]) -> float:
+    growth = 0.1 * math.log(max(given["factor"], 1))
+    if given.get("mscale") and given.get("mscale_all_dim"):
+        return (1 + given["mscale"] * growth) / (1 + given["mscale_all_dim"] * growth)
+    return 1 + growth

@@ -19,6 +19,7 @@ Name = tuple[str, ...]  # The path of a weight in the `params` collection.
 # How multimodal checkpoints name their parts, in transformers 4 or 5.
 _IMAGE_PART = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _TEXT_PART = {"language_model.": "", "model.language_model.": "model."}
+_MLP_MODULES = ("gate_proj", "up_proj", "down_proj")
 
 
 def tensor_names(name: Name, shape: tuple[int, ...]) -> list[str]:
@@ -27,7 +28,7 @@ def tensor_names(name: Name, shape: tuple[int, ...]) -> list[str]:
         return ["lm_head.weight" if name[0] == "lm_head" else f"model.{name[0]}.weight"]
     _, module, leaf = name
     if not module.endswith("layernorm"):
-        module = ("self_attn." if module[1] == "_" else "mlp.") + module
+        module = f"mlp.{module}" if module in _MLP_MODULES else f"self_attn.{module}"
     return [f"model.layers.{index}.{module}.{leaf}" for index in range(shape[0])]
 
 
@@ -55,17 +56,6 @@ def to_tensors(params: Any) -> Iterator[tuple[str, np.ndarray]]:
             yield tensor, np.ascontiguousarray(piece)
 
 
-def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
-    index = folder / "model.safetensors.index.json"
-    files = {"model.safetensors"}
-    if index.exists() and not (folder / "model.safetensors").exists():  # As in transformers.
-        files = set(read_json(index).get("weight_map", {}).values())
-    tensors: dict[str, Any] = {}
-    for file in sorted(files):
-        tensors |= open_file(folder / file, stack)
-    return tensors
-
-
 def open_file(path: Path, stack: contextlib.ExitStack, prefix: str = "") -> dict[str, Any]:
     """The language model's tensors, still unread, named as in a model that is text alone.
 
@@ -84,6 +74,26 @@ def open_file(path: Path, stack: contextlib.ExitStack, prefix: str = "") -> dict
                 name = plain + name.removeprefix(multimodal)
         if not _IMAGE_PART.match(name):
             tensors[name] = reader.get_slice(stored)
+    return tensors
+
+
+def finite(folder: Path, name: str, values: np.ndarray) -> np.ndarray:
+    """`values`, if all are finite. An infinite weight can rule an action out without any NaN."""
+    if not np.isfinite(values).all():
+        raise UserError(
+            f"{name} in {folder} holds an infinity or a NaN, so the model's logits are not finite."
+        )
+    return values
+
+
+def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
+    index = folder / "model.safetensors.index.json"
+    files = {"model.safetensors"}
+    if index.exists() and not (folder / "model.safetensors").exists():  # As in transformers.
+        files = set(read_json(index).get("weight_map", {}).values())
+    tensors: dict[str, Any] = {}
+    for file in sorted(files):
+        tensors |= open_file(folder / file, stack)
     return tensors
 
 
@@ -125,12 +135,3 @@ def _read(folder: Path, tensors: dict[str, Any], name: Name, spec: Any, index: A
     # PyTorch stores a matrix as [out, in].
     layers = [finite(folder, n, tensors[n][index[:0:-1]]).T for n in names[index[0]]]
     return np.stack(layers).astype(spec.dtype)
-
-
-def finite(folder: Path, name: str, values: np.ndarray) -> np.ndarray:
-    """`values`, if all are finite. An infinite weight can rule an action out without any NaN."""
-    if not np.isfinite(values).all():
-        raise UserError(
-            f"{name} in {folder} holds an infinity or a NaN, so the model's logits are not finite."
-        )
-    return values

@@ -172,7 +172,7 @@ class CacheBackend(Protocol):
         """A function from a policy's name to its weights as decoding wants them laid out."""
 
     def open_logits(self, hidden: jax.Array, head: jax.Array, writable: Any) -> jax.Array:
-        """`logits.open_logits`, arranged for a few rows on this kind of device."""
+        """`products.open_logits`, arranged for a few rows on this kind of device."""
 
 
 def masks(

@@ -108,18 +108,6 @@ class Piecewise(Gathered):
         return products.open_logits(hidden, head, writable, head_first=self.unstacked and few)
 
 
-def _context(shapes: SamplerShapes, rows: Queries) -> jax.Array:
-    """[B, S] The place of each token of the rows' pages, within a head's run of vectors."""
-    size = shapes.page_size
-    return (rows.pages[..., None] * size + jnp.arange(size)).reshape(len(rows.pages), -1)
-
-
-def _starts(shapes: SamplerShapes, keys: jax.Array, layer: jax.Array) -> jax.Array:
-    """Where the layer's run of vectors starts, for each head's keys and then each head's values."""
-    heads = 2 * keys.shape[2]
-    return (layer * heads + jnp.arange(heads)) * shapes.pages * shapes.page_size
-
-
 @jax.jit
 def attend_in_place(
     queries: jax.Array, cache: jax.Array, starts: jax.Array, context: jax.Array, mask: jax.Array
@@ -141,6 +129,18 @@ def attend_in_place(
     # CPU it fuses across an optimisation barrier, but never into a branch.
     inputs = (queries, cache, starts, context, mask)
     return jax.lax.cond(mask.any(), _attend, lambda *_: jnp.zeros_like(queries), *inputs)
+
+
+def _context(shapes: SamplerShapes, rows: Queries) -> jax.Array:
+    """[B, S] The place of each token of the rows' pages, within a head's run of vectors."""
+    size = shapes.page_size
+    return (rows.pages[..., None] * size + jnp.arange(size)).reshape(len(rows.pages), -1)
+
+
+def _starts(shapes: SamplerShapes, keys: jax.Array, layer: jax.Array) -> jax.Array:
+    """Where the layer's run of vectors starts, for each head's keys and then each head's values."""
+    heads = 2 * keys.shape[2]
+    return (layer * heads + jnp.arange(heads)) * shapes.pages * shapes.page_size
 
 
 def _attend(

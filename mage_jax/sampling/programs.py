@@ -39,82 +39,6 @@ class Draws:
     high: jax.Array
 
 
-def draw(
-    logits: jax.Array,
-    uniforms: jax.Array,
-    options: SamplingOptions,
-    sources: jax.Array | None = None,
-) -> Draws:
-    """One draw for each of `uniforms`, by inverting the distribution of `logits` there.
-
-    That takes one random number a token rather than one a logit, and it ties a sample to its
-    request's seed alone, whatever else is in the batch.
-
-    Args:
-      logits: [..., V].
-      uniforms: [...], or with `sources` [R].
-      sources: [R] For each draw, its row of `logits` [N, V], so that many draws can share one.
-    """
-
-    def each(values: jax.Array) -> jax.Array:
-        return values if sources is None else values[sources]
-
-    def pick(values: jax.Array, index: jax.Array) -> jax.Array:
-        """For values [..., K, C], row `index` of each draw's own."""
-        if sources is None:
-            return jnp.take_along_axis(values, index[..., None, None], axis=-2)[..., 0, :]
-        return values[sources, index]
-
-    greedy = options.temperature == 0
-    logits = shape_logits(logits, options)
-    logits -= logits.max(axis=-1, keepdims=True)
-    weights = jnp.exp(logits)
-    total = each(weights.sum(axis=-1))
-    # Greedy decoding draws among the best alone, and takes the first of them.
-    blocks = _in_blocks(jnp.where(greedy, logits == 0, weights))
-    # Finding the block and then the place in it spares a slow running sum over the vocabulary.
-    sums = each(blocks.sum(axis=-1))
-    block, rest = _search(sums, jnp.where(greedy, 0, uniforms) * sums.sum(axis=-1))
-    place, rest = _search(pick(blocks, block), rest)
-    index = block * blocks.shape[-1] + place
-    logprob = pick(logits[..., None], index)[..., 0] - jnp.log(total)
-    low = uniforms - rest / total
-    bounds = (jnp.where(greedy, 0, low), jnp.where(greedy, 1, low + jnp.exp(logprob)))
-    return Draws(index, logprob, *bounds)
-
-
-def shape_logits(logits: jax.Array, options: SamplingOptions) -> jax.Array:
-    """Applies the temperature, then top-k, then top-p."""
-    logits /= jnp.where(options.temperature == 0, 1, options.temperature)
-    if not options.top_k and options.top_p == 1:
-        return logits
-    best, _ = jax.lax.top_k(logits, min(options.top_k or logits.shape[-1], logits.shape[-1]))
-    chances = jax.nn.softmax(best)
-    kept = jnp.cumsum(chances, axis=-1) - chances < options.top_p
-    floor = jnp.where(kept, best, jnp.inf).min(axis=-1, keepdims=True)
-    return jnp.where(logits >= floor, logits, FORBIDDEN)
-
-
-def _in_blocks(weights: jax.Array) -> jax.Array:
-    size = min(_BLOCK, weights.shape[-1])
-    padding = [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % size)]
-    return jnp.pad(weights, padding).reshape(*weights.shape[:-1], -1, size)
-
-
-def _search(weights: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The entry that holds `target`, and how far into it. Rounding never picks a weight of 0."""
-    before = jnp.cumsum(weights, axis=-1) - weights
-    possible = weights > 0
-    reached = possible & (before <= target[..., None])
-    last = jnp.where(reached, jnp.arange(weights.shape[-1]), 0).max(axis=-1)
-    index = jnp.maximum(last, possible.argmax(axis=-1))
-    return index, target - _take(before, index)
-
-
-def _take(values: jax.Array, index: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(values, index[..., None], axis=-1)[..., 0]
-
-
 @dataclasses.dataclass(frozen=True)
 class SamplerSpec:
     """What the programs are compiled for.
@@ -231,8 +155,84 @@ def decode(
     return draws, cache
 
 
+def draw(
+    logits: jax.Array,
+    uniforms: jax.Array,
+    options: SamplingOptions,
+    sources: jax.Array | None = None,
+) -> Draws:
+    """One draw for each of `uniforms`, by inverting the distribution of `logits` there.
+
+    That takes one random number a token rather than one a logit, and it ties a sample to its
+    request's seed alone, whatever else is in the batch.
+
+    Args:
+      logits: [..., V].
+      uniforms: [...], or with `sources` [R].
+      sources: [R] For each draw, its row of `logits` [N, V], so that many draws can share one.
+    """
+
+    def each(values: jax.Array) -> jax.Array:
+        return values if sources is None else values[sources]
+
+    def pick(values: jax.Array, index: jax.Array) -> jax.Array:
+        """For values [..., K, C], row `index` of each draw's own."""
+        if sources is None:
+            return jnp.take_along_axis(values, index[..., None, None], axis=-2)[..., 0, :]
+        return values[sources, index]
+
+    greedy = options.temperature == 0
+    logits = shape_logits(logits, options)
+    logits -= logits.max(axis=-1, keepdims=True)
+    weights = jnp.exp(logits)
+    total = each(weights.sum(axis=-1))
+    # Greedy decoding draws among the best alone, and takes the first of them.
+    blocks = _vocabulary_blocks(jnp.where(greedy, logits == 0, weights))
+    # Finding the block and then the place in it spares a slow running sum over the vocabulary.
+    sums = each(blocks.sum(axis=-1))
+    block, rest = _search(sums, jnp.where(greedy, 0, uniforms) * sums.sum(axis=-1))
+    place, rest = _search(pick(blocks, block), rest)
+    index = block * blocks.shape[-1] + place
+    logprob = pick(logits[..., None], index)[..., 0] - jnp.log(total)
+    low = uniforms - rest / total
+    bounds = (jnp.where(greedy, 0, low), jnp.where(greedy, 1, low + jnp.exp(logprob)))
+    return Draws(index, logprob, *bounds)
+
+
+def shape_logits(logits: jax.Array, options: SamplingOptions) -> jax.Array:
+    """Applies the temperature, then top-k, then top-p."""
+    logits /= jnp.where(options.temperature == 0, 1, options.temperature)
+    if not options.top_k and options.top_p == 1:
+        return logits
+    best, _ = jax.lax.top_k(logits, min(options.top_k or logits.shape[-1], logits.shape[-1]))
+    chances = jax.nn.softmax(best)
+    kept = jnp.cumsum(chances, axis=-1) - chances < options.top_p
+    floor = jnp.where(kept, best, jnp.inf).min(axis=-1, keepdims=True)
+    return jnp.where(logits >= floor, logits, FORBIDDEN)
+
+
 def _forward(
     spec: SamplerSpec, variables: Variables, cache: jax.Array, rows: Queries, attend: Attend
 ) -> tuple[jax.Array, jax.Array]:
     hidden, cache = spec.decoder.run(variables, rows.tokens, rows.positions, attend, cache)
     return hidden, jax.lax.with_sharding_constraint(cache, spec.cache_layout.sharding)
+
+
+def _vocabulary_blocks(weights: jax.Array) -> jax.Array:
+    size = min(_BLOCK, weights.shape[-1])
+    padding = [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % size)]
+    return jnp.pad(weights, padding).reshape(*weights.shape[:-1], -1, size)
+
+
+def _search(weights: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The entry that holds `target`, and how far into it. Rounding never picks a weight of 0."""
+    before = jnp.cumsum(weights, axis=-1) - weights
+    possible = weights > 0
+    reached = possible & (before <= target[..., None])
+    last = jnp.where(reached, jnp.arange(weights.shape[-1]), 0).max(axis=-1)
+    index = jnp.maximum(last, possible.argmax(axis=-1))
+    return index, target - _take(before, index)
+
+
+def _take(values: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(values, index[..., None], axis=-1)[..., 0]

@@ -20,6 +20,19 @@ from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Request, Response
 
 
+def choose_backend(decoder: Decoder, attention: str) -> CacheBackend:
+    """The back end for the decoder's devices. `attention` is the config field `model.attention`."""
+    platform = sharding.platform(decoder.mesh)
+    if platform == "cpu" and decoder.mesh.size == 1:
+        # Unstacking adds any adapter in, which bfloat16 would round away.
+        return cpu.Piecewise(unstacked=is_slow(decoder) and decoder.dtype == jnp.float32)
+    if platform == "gpu" and attention == "auto":
+        return gpu.InPlace()
+    if platform == "tpu" and attention == "auto" and tpu.tiles(decoder):
+        return tpu.Paged()
+    return Gathered()
+
+
 class Replicas:
     """A `Scheduler`'s interface over one for each replica. They take each round side by side."""
 
@@ -111,16 +124,3 @@ def _views(policies: Mapping[str, Variables], mesh: Mesh) -> dict[str, Variables
         name: {collection: views[id(tree)] for collection, tree in variables.items()}
         for name, variables in policies.items()
     }
-
-
-def choose_backend(decoder: Decoder, attention: str) -> CacheBackend:
-    """`attention` is the config field `model.attention`."""
-    platform = sharding.platform(decoder.mesh)
-    if platform == "cpu" and decoder.mesh.size == 1:
-        # Unstacking adds any adapter in, which bfloat16 would round away.
-        return cpu.Piecewise(unstacked=is_slow(decoder) and decoder.dtype == jnp.float32)
-    if platform == "gpu" and attention == "auto":
-        return gpu.InPlace()
-    if platform == "tpu" and attention == "auto" and tpu.tiles(decoder):
-        return tpu.Paged()
-    return Gathered()

@@ -47,11 +47,6 @@ def saving_if_cut_short(
         raise
 
 
-def _say_where(store: CheckpointStore, naming: str) -> None:
-    step = max(store.steps(), default=0)
-    _LOG.info("Stopped after %s. The same command resumes.", naming % step)
-
-
 def restore_newest(
     checkpoints: CheckpointStore, layout: update.TrainState, naming: str = "step %d"
 ) -> tuple[int, update.TrainState | None, dict[str, Any]]:
@@ -114,6 +109,11 @@ def stored_arrays(state: update.TrainState) -> dict[str, Any]:
         return {"trained": state.trained, "optimizer": {f"{n:06d}": leaf for n, leaf in leaves}}
     adam = {name: optax.tree.get(state.optimizer, name) for name in ("count", "mu", "nu")}
     return {"trained": state.trained, "adam": adam}
+
+
+def _say_where(store: CheckpointStore, naming: str) -> None:
+    step = max(store.steps(), default=0)
+    _LOG.info("Stopped after %s. The same command resumes.", naming % step)
 
 
 def _state_from(arrays: dict[str, Any], layout: update.TrainState) -> update.TrainState:

@@ -38,7 +38,7 @@ def cudnn_that_refuses(monkeypatch, refuses):
             raise NotImplementedError("Unsupported sequence length.")
         return attention.plain(queries, keys, values, mask)
 
-    monkeypatch.setattr(attention, "fused", cudnn)
+    monkeypatch.setattr(attention, "cudnn", cudnn)
 
 
 def test_kernels_that_refuse_are_replaced(warnings):

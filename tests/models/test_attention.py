@@ -83,8 +83,8 @@ def test_the_cudnn_call_means_plain_attention(monkeypatch, queries, causal):
         return real(*arrays, implementation="xla", **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", on_cpu)
-    fused = functools.partial(attention.fused, causal=causal)
-    backend = attention.per_device(fused, toy.mesh(1, 2, 2), kv_heads=2)
+    cudnn = functools.partial(attention.cudnn, causal=causal)
+    backend = attention.per_device(cudnn, toy.mesh(1, 2, 2), kv_heads=2)
     assert_matches_plain(backend, inputs(queries, 384))
 
 
@@ -98,14 +98,16 @@ def test_cudnn_matches_plain_attention(queries, keys):
 
 
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(300, 300, True), (160, 256, False)])
-def test_blocked_attention_matches_plain_attention(queries, keys, causal):
-    assert_matches_plain(functools.partial(attention.blocked, causal=causal), inputs(queries, keys))
+def test_the_cpus_blocks_match_plain_attention(queries, keys, causal):
+    assert_matches_plain(
+        functools.partial(attention.cpu_blocks, causal=causal), inputs(queries, keys)
+    )
 
 
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(300, 300, True), (160, 256, False)])
-def test_attention_in_blocks_matches_plain_attention(queries, keys, causal, monkeypatch):
+def test_an_accelerators_blocks_match_plain_attention(queries, keys, causal, monkeypatch):
     monkeypatch.setattr(attention, "_ACCELERATOR_BLOCK", 128)
-    backend = functools.partial(attention.in_blocks, causal=causal)
+    backend = functools.partial(attention.accelerator_blocks, causal=causal)
     assert_matches_plain(backend, inputs(queries, keys))
 
 
@@ -115,7 +117,7 @@ def test_causal_blocks_skip_what_lies_above_the_diagonal():
     mask = jax.ShapeDtypeStruct((1, 4096, 4096), bool)
 
     def flops(causal):
-        backend = functools.partial(attention.in_blocks, causal=causal)
+        backend = functools.partial(attention.accelerator_blocks, causal=causal)
         return values_and_gradients.lower(backend, *arrays, mask).cost_analysis()["flops"]
 
     assert flops(True) / flops(False) == pytest.approx(9 / 16, abs=0.01)
