@@ -76,7 +76,7 @@ def test_a_cpu_attends_in_place_like_plain_attention(group):
     inputs = (queries, cache, starts, context, mask)
     keys, values = np.split(cache[context[..., None] + starts], 2, axis=2)
     expected = attention.plain(queries[:, None], keys, values, mask[:, None])[:, 0]
-    program = cpu.attend.lower(*inputs).compile()
+    program = cpu.attend_in_place.lower(*inputs).compile()
     np.testing.assert_allclose(program(*inputs), expected, rtol=0, atol=1e-5)
     assert program.memory_analysis().temp_size_in_bytes < keys.nbytes / 2
 
