@@ -5,7 +5,7 @@ import random
 import pytest
 
 from mage_jax import Episode, Game, IllegalAction, Opponent, Outcome, UserError, View
-from mage_jax.games.checks import check_game
+from mage_jax.games.checks import check_game, quick_check
 from mage_jax.games.registry import load_game
 
 
@@ -130,6 +130,48 @@ class TakesAnyText(Race):
         super().play(action if action == "2" else "1")
 
 
+class RemembersItsLastViewer(Race):
+    def view(self, seat):
+        self.game.viewed = self
+        return super().view(seat)
+
+    def roll(self):
+        return int(self.game.viewed is self)
+
+
+class ShowsOnlyTheMover(Race):
+    def view(self, seat):
+        assert self.to_move() in (seat, None)
+        return super().view(seat)
+
+
+class RunsOut(Race):
+    def roll(self):
+        return next(iter(()))
+
+
+class Guessed(Race):
+    """Has open actions, and half of its guesses are wrong."""
+
+    def view(self, seat):
+        return dataclasses.replace(super().view(seat), actions=())
+
+    def random_action(self, rng):
+        return rng.choice("1234")
+
+
+class LogsWrongGuesses(Guessed):
+    def play(self, action):
+        if action == "3":
+            self.events.append("Too far.")
+        super().play(action)
+
+
+class ForgetsToGuess(Guessed):
+    def random_action(self, rng):
+        rng.choice("12")
+
+
 @pytest.mark.parametrize(
     "game",
     [RaceGame(), RaceGame(seats=1), RaceGame(Endless, seats=1), RaceGame(TakesAnyText)],
@@ -161,11 +203,52 @@ def test_sound_games_pass(game):
         (viewing(events=lambda race: ()), "ended with no events"),
         (viewing(situation=lambda race: 3), "situation must be a string"),
         (viewing(situation=lambda race: str(race.rng.random())), "Looking at an episode changed"),
+        (RunsOut, r"roll\(\) raised StopIteration.*test_checking.py"),
+        (LogsWrongGuesses, r"illegal action changed the episode, in play\('3'\)"),
+        (ForgetsToGuess, "random_action.. must return a string"),
     ],
 )
 def test_broken_episodes(episode, message):
     with pytest.raises(UserError, match=message):
         check_game(RaceGame(episode))
+
+
+@pytest.mark.parametrize(
+    "episode",
+    [Unseeded, OneGenerator, OneLog, RemembersItsLastViewer, ThirdSeat, NotANumber, Crashes],
+)
+def test_both_checks_refuse_what_would_spoil_a_run(episode):
+    with pytest.raises(UserError):
+        quick_check(RaceGame(episode), can_stall=False)
+    with pytest.raises(UserError):
+        check_game(RaceGame(episode))
+
+
+@pytest.mark.parametrize(
+    "episode",
+    [
+        LogsFirst,
+        TrustsItsInput,
+        Endless,
+        ShowsOnlyTheMover,
+        LogsWrongGuesses,
+        viewing(events=lambda race: (race.events[-1],)),
+        viewing(situation=lambda race: str(race.rng.random())),
+    ],
+)
+def test_the_quick_check_lets_lesser_faults_pass(episode):
+    assert quick_check(RaceGame(episode), can_stall=True) is None
+    with pytest.raises(UserError):
+        check_game(RaceGame(episode))
+
+
+def test_the_quick_check_cuts_a_long_episode_short():
+    assert quick_check(RaceGame(Endless, max_turns=10**9), can_stall=True) is None
+
+
+def test_a_forfeit_that_pays_is_only_a_warning_where_no_seat_can_stall(caplog):
+    quick_check(RaceGame(forfeit=Outcome()), can_stall=False)
+    assert "With free text, this would be refused. Stalling would pay" in caplog.text
 
 
 def test_the_message_says_how_to_reproduce_the_fault():
