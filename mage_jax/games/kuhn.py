@@ -58,7 +58,7 @@ class Kuhn(SpielGame):
         return view
 
     def opponent(self, name: str) -> Opponent:
-        return kuhn_tables.named(name)
+        return kuhn_tables.named_table(name)
 
     def notes(self, view: View) -> dict[str, str]:
         """Only the sort `opponent`, which gives their first move, tells anything about them."""

@@ -1,10 +1,9 @@
 """Kuhn poker's strategies as tables of betting probabilities, and the best scores against them.
 
-Those scores come from dynamic programming.
-The agent keeps its seat and faces one hidden hypothesis h: an opponent, and also a deal if the
-deal is replayed. A hand ends in an ending o, which is all that the agent saw. With belief b, let
-P(o | b) = Σ_h b(h) L(o, h), where L counts the chance of the deal and of the opponent's moves. The
-best score k hands from now is
+Those scores come from dynamic programming. The agent keeps its seat and faces one hidden
+hypothesis h: an opponent, and also a deal if the deal is replayed. A hand ends in an ending o,
+which is all that the agent saw. With belief b, let P(o | b) = Σ_h b(h) L(o, h), where L counts the
+chance of the deal and of the opponent's moves. The best score k hands from now is
 
     V_0(b) = max Σ_o P(o | b) payoff(o)
     V_k(b) = max Σ_o P(o | b) V_{k−1}(b updated by o)
@@ -43,7 +42,8 @@ _SCRIPTS = {
 }
 _TASTE, _PER_CARD = 8, 3  # How far each moves the log-odds of a sampled table.
 _INFORMATION_STATES = [f"{card}{betting}" for betting in SITUATIONS for card in range(3)]
-# A hand's betting, with "p" for pass and "b" for bet, and the chips that change hands.
+
+# The betting of each finished hand, and the chips that change hands.
 _STAKES = {"pp": 1, "pbp": 1, "pbb": 2, "bp": 1, "bb": 2}
 
 # Limits on the beliefs that are updated, and on the numbers in them: a second or so of work.
@@ -73,28 +73,28 @@ class Table(SpielOpponent):
         return [1 - bets, bets]
 
 
-def named(name: str) -> Table:
+def named_table(name: str) -> Table:
     """The opponent called `name`."""
     family, _, argument = name.partition(":")
     if name in _SCRIPTS:
         return Table(_SCRIPTS[name])
     if name == "equilibrium":
-        return Table(_equilibrium())
+        return Table(_equilibrium_table())
     if family == "table":
-        return Table(_written(argument))
+        return Table(_written_table(argument))
     if family == "sampled":
-        return Table(_sampled(argument))
+        return Table(_sampled_table(argument))
     known = [*_SCRIPTS, "equilibrium", "random", "sampled:N", "table:p1/…/p12"]
     raise unknown("Kuhn poker opponent", name, known)
 
 
 @functools.cache
-def _equilibrium() -> tuple[float, ...]:
+def _equilibrium_table() -> tuple[float, ...]:
     policy = average_policy(pyspiel.CFRSolver(pyspiel.load_game("kuhn_poker")), iterations=1000)
     return tuple(policy[information][1] for information in _INFORMATION_STATES)
 
 
-def _written(argument: str) -> list[float]:
+def _written_table(argument: str) -> list[float]:
     try:
         probabilities = [float(part) for part in argument.split("/")]
     except ValueError:
@@ -107,7 +107,7 @@ def _written(argument: str) -> list[float]:
     return probabilities
 
 
-def _sampled(argument: str) -> list[float]:
+def _sampled_table(argument: str) -> list[float]:
     """A player with a taste for betting and one for calling, who likes a higher card better."""
     if not argument.isdecimal():
         raise UserError(f"'sampled:{argument}' needs a whole number, as in 'sampled:7'.")
@@ -168,7 +168,7 @@ def _best_scores(
         updates += chances.size
         if len(scores) >= episodes or updates > min(_MAX_UPDATES, _MAX_NUMBERS / len(prior)):
             return scores
-        beliefs, successors = _update(beliefs, likelihood, chances)
+        beliefs, successors = _update_beliefs(beliefs, likelihood, chances)
         earlier.append((chances, successors))
 
 
@@ -208,7 +208,7 @@ def _play_best(seat: int, endings: Sequence[_Ending], gains: np.ndarray) -> np.n
     return np.sum([value(card, "") for card in range(3)], axis=0)
 
 
-def _update(
+def _update_beliefs(
     beliefs: np.ndarray, likelihood: np.ndarray, chances: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The distinct beliefs after one more hand, and which follows each [belief, ending]."""

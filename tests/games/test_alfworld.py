@@ -157,7 +157,7 @@ class TestTinyGames:
     @pytest.mark.slow
     def test_playing_leaves_no_trace_and_imports_no_jax(self, tmp_path):
         script = (
-            "import sys; from mage_jax.games.alfworld.game import AlfWorld\n"
+            "import sys; from mage_jax.games.alfworld import AlfWorld\n"
             "AlfWorld(data=sys.argv[1]).start(0, False); print(sys.argv[0], 'jax' in sys.modules)"
         )
         environment = os.environ | {"HOME": str(tmp_path / "home")}

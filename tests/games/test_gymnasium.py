@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mage_jax import IllegalAction, Outcome, UserError, check_game
-from mage_jax.games.adapters.gymnasium import describe, spell
+from mage_jax.games.adapters.gymnasium import as_text, describe_actions
 from mage_jax.games.episodes import random_moves
 from mage_jax.games.registry import load_game
 from tests.games.two_player import played
@@ -45,7 +45,7 @@ def test_the_score_is_the_sum_of_gymnasiums_own_rewards(name):
     steps = [env.step(int(move.action)) for move in random_moves(game, episode, random.Random(0))]
     assert [any(step[2:4]) for step in steps] == [False] * (len(steps) - 1) + [True]
     assert episode.outcome(0).score == sum(step[1] for step in steps)
-    assert episode.view(0).events[-1] == f"You see {spell(steps[-1][0])}."
+    assert episode.view(0).events[-1] == f"You see {as_text(steps[-1][0])}."
 
 
 def test_discrete_actions_are_listed_under_their_names():
@@ -61,12 +61,12 @@ def test_a_mask_narrows_the_list():
 
 
 def test_open_numbers_are_held_to_their_space():
-    box = describe(gymnasium.spaces, gymnasium.spaces.Box(-1, 1, (2,)), ())
+    box = describe_actions(gymnasium.spaces, gymnasium.spaces.Box(-1, 1, (2,)), ())
     assert not box.listed and box.parse("[0.5, -1e0]").tolist() == [0.5, -1]
     for text in ("", "0.5", "2, 0", "1e999 0"):
         with pytest.raises(IllegalAction):
             box.parse(text)
-    pairs = describe(gymnasium.spaces, gymnasium.spaces.MultiDiscrete([2, 2]), ())
+    pairs = describe_actions(gymnasium.spaces, gymnasium.spaces.MultiDiscrete([2, 2]), ())
     assert list(pairs.listed) == ["[0, 0]", "[0, 1]", "[1, 0]", "[1, 1]"]
 
 

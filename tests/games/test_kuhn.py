@@ -278,6 +278,8 @@ def test_exploitability_of_float32_probabilities_equals_the_yardstick_against_th
 
 
 def test_two_player_games_do_not_import_jax():
-    modules = "kuhn, leduc, tictactoe, connect_four, openspiel, checking"
-    code = f"import sys; from mage_jax.games import {modules}; assert 'jax' not in sys.modules"
+    modules = "kuhn, leduc, tictactoe, checks"
+    code = f"import sys; from mage_jax.games import {modules}\n"
+    code += "from mage_jax.games.openspiel import any_game, boards\n"
+    code += "assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

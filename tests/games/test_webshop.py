@@ -185,7 +185,7 @@ def test_the_type_factor_when_one_word_is_shared(title_words, query, categories,
 
 
 def test_search_stems_and_reads_only_the_indexed_fields():
-    index = catalogue.Index([MUG, TRAVEL_MUG, LAMP, SOFA, SOAP])
+    index = catalogue.SearchIndex([MUG, TRAVEL_MUG, LAMP, SOFA, SOAP])
     assert index.search("The traveller's MUGS", 50) == (TRAVEL_MUG, MUG)
     assert index.search("oak", 50) == (LAMP,)
     assert index.search("glazed", 50) == index.search("the", 50) == ()  # In a second bullet.
@@ -272,7 +272,7 @@ def test_real_goals_are_complete_and_split_by_product(real_shop):
 
 
 def test_real_searches_agree_with_lucene():
-    index = catalogue.Index(read_catalogue(str(real_data("webshop"))))
+    index = catalogue.SearchIndex(read_catalogue(str(real_data("webshop"))))
     cases = [json.loads(line) for line in real_data("webshop/lucene_top10.jsonl").open()]
     shared = sum(
         hit.asin in case["asins"] for case in cases for hit in index.search(case["query"], 10)

@@ -112,7 +112,7 @@ class _Gymnasium(_Kind):
         check_offline(name, self._library.registry[self._name].entry_point, allow_network)
         self._arguments = {"disable_env_checker": True} | arguments
         with contextlib.closing(self.make()) as env:
-            self._actions = describe(self._library.spaces, env.action_space, names)
+            self._actions = describe_actions(self._library.spaces, env.action_space, names)
             self.turns = env.spec.max_episode_steps or _DEFAULT_TURNS
             if env.spec.reward_threshold is not None:
                 self.solved = env.spec.reward_threshold
@@ -126,7 +126,7 @@ class _Gymnasium(_Kind):
         return copy.copy(self._actions.parse(text))
 
     def view(self, events: tuple[str, ...], observation: Any, info: Mapping[str, Any]) -> View:
-        seen, actions = spell(observation), tuple(self._actions.listed)
+        seen, actions = as_text(observation), tuple(self._actions.listed)
         mask = info.get("action_mask", ())
         if len(mask) == len(actions) and any(mask):
             actions = tuple(action for action, legal in zip(actions, mask, strict=True) if legal)
@@ -137,7 +137,7 @@ class _Gymnasium(_Kind):
     def sample(self, env: Any, seed: int) -> str | None:
         space = copy.deepcopy(self._actions.space)
         space.seed(seed)
-        return spell(space.sample())
+        return as_text(space.sample())
 
 
 class _Gem(_Kind):
@@ -222,16 +222,16 @@ class _Episode(Episode):
             self._env.close()
 
 
-def spell(value: Any) -> str:
+def as_text(value: Any) -> str:
     """An observation or an action, with four significant digits to a float."""
     if isinstance(value, np.ndarray | np.generic):
         if value.size > _MOST_NUMBERS:
             raise UserError(f"An observation of shape {value.shape} is too large to show as text.")
         value = value.tolist()
     if isinstance(value, Mapping):
-        return ", ".join(f"{key}: {spell(part)}" for key, part in value.items())
+        return ", ".join(f"{key}: {as_text(part)}" for key, part in value.items())
     if isinstance(value, tuple | list):
-        return f"[{', '.join(map(spell, value))}]"
+        return f"[{', '.join(map(as_text, value))}]"
     return f"{value + 0:.4g}" if isinstance(value, float) else str(value)
 
 
@@ -267,7 +267,7 @@ class ActionSpace:
         return action
 
 
-def describe(spaces: Any, space: Any, names: tuple[str, ...]) -> ActionSpace:
+def describe_actions(spaces: Any, space: Any, names: tuple[str, ...]) -> ActionSpace:
     """Lists the actions of a small discrete `space`, under `names` if there are any.
 
     Args:
@@ -276,12 +276,12 @@ def describe(spaces: Any, space: Any, names: tuple[str, ...]) -> ActionSpace:
     if values := _every_action(spaces, space):
         if names and len(names) != len(values):
             raise UserError(f"The option actions has {len(names)} names for {len(values)} actions.")
-        listed = dict(zip(names or map(spell, values), values, strict=True))
+        listed = dict(zip(names or map(as_text, values), values, strict=True))
         return ActionSpace(space, listed, f"The actions are {', '.join(listed)}.")
     if isinstance(space, spaces.Text):
         described = ActionSpace(space, {}, "An action is text.")
     elif isinstance(space, spaces.Box):
-        bounds = f"from {spell(space.low.ravel())} to {spell(space.high.ravel())}"
+        bounds = f"from {as_text(space.low.ravel())} to {as_text(space.high.ravel())}"
         described = ActionSpace(space, {}, f"An action is a list of numbers, {bounds}.")
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         described = ActionSpace(space, {}, f"An action is whole numbers in {space}.")

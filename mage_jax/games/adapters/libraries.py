@@ -1,4 +1,4 @@
-"""What the adapters share: a library's import, its global random state, and its texts as views."""
+"""What the adapters share: a library's import, its global random state, its texts, and options."""
 
 import contextlib
 import hashlib
@@ -25,8 +25,9 @@ _NETWORK_USES = {
     r"OpenRouter|\bta\.agents\b|\bimport openai\b|\bfrom openai\b": "call a hosted model as judge",
     r"\burlopen\b|\burlretrieve\b|\brequests\.(?:get|post)\b": "fetch something from the web",
 }
+
 SEEDS = 2**32  # NumPy's global generator takes no more.
-SAMPLED_OPENINGS = 12
+SAMPLED_OPENINGS = 12  # How many to give `shared_passage`.
 
 
 def import_library(module: str, extra: str) -> ModuleType:

@@ -18,6 +18,8 @@ _SHOWING_ONE_BOARD = (
     "GameBoardObservationWrapper",
     "GameMessagesAndCurrentBoardObservationWrapper",
 )
+
+# What `_guesses` looks for in the game's text.
 _BRACKETED = re.compile(r"\[[^\[\]\n]{1,60}\]")
 _OFFER = re.compile(r"(?:available|valid|legal|possible) (?:move|action)s?\b", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+|<\w+>|\b(?:[XNrc]|row|col|column|number|amount)\b")  # Or its place.
@@ -153,7 +155,7 @@ class _Episode(Episode):
         if view.actions:
             candidates = rng.sample(view.actions, len(view.actions))
         else:
-            candidates = [*itertools.islice(guesses(self._game.rules, view, rng), _MOST_GUESSES)]
+            candidates = [*itertools.islice(_guesses(self._game.rules, view, rng), _MOST_GUESSES)]
         if not self._game.may_try_moves:
             return candidates[0]
         with copy.copy(self._chance).lent():
@@ -213,7 +215,7 @@ def _step(env: Any, action: str) -> tuple[bool, bool]:
     return bool(done), bool(punished or getattr(state, "error_count", 0))
 
 
-def guesses(rules: str, view: View, rng: random.Random) -> Iterator[str]:
+def _guesses(rules: str, view: View, rng: random.Random) -> Iterator[str]:
     """Endless guesses: the moves on offer if there is such a list, and then the examples of the
     rules and recent messages, often with other numbers."""
     latest = view.situation or "".join(view.events[-1:])

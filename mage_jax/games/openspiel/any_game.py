@@ -1,4 +1,4 @@
-"""Any OpenSpiel game, by name and in OpenSpiel's own notation."""
+"""Any OpenSpiel game, in OpenSpiel's own notation, and how to load one safely by its name."""
 
 import collections
 import dataclasses
@@ -22,7 +22,7 @@ _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _COUNT_OF_TRIES = re.compile(r"\n\d+$", re.MULTILINE)
 _TRIAL_SECONDS, _TRIAL_MOVES = 120, 20
 _MOST_ACTIONS = 100_000  # In one turn. A prompt lists them all.
-_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError, OverflowError)
+_LOAD_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError, OverflowError)
 
 
 class AnySpielGame(SpielGame):
@@ -154,7 +154,7 @@ def _spellings(state: pyspiel.State) -> dict[int, str]:
 
 def load_spiel(name: str) -> pyspiel.Game:
     """The game called `name`, with any parameters, if it is one that can be played here."""
-    listed, parameters = _parse(name)
+    listed, parameters = _parse_name(name)
     if "(" in name or not listed.default_loadable:
         _try_apart(name)
     spiel = pyspiel.load_game(listed.short_name, parameters)
@@ -170,7 +170,7 @@ def load_spiel(name: str) -> pyspiel.Game:
     return spiel
 
 
-def _parse(name: str) -> tuple[pyspiel.GameType, dict[str, object]]:
+def _parse_name(name: str) -> tuple[pyspiel.GameType, dict[str, object]]:
     registered = {kind.short_name: kind for kind in pyspiel.registered_games()}
     short_name = name.partition("(")[0]
     if short_name not in registered:
@@ -178,7 +178,7 @@ def _parse(name: str) -> tuple[pyspiel.GameType, dict[str, object]]:
     listed = registered[short_name]
     try:
         parameters = pyspiel.game_parameters_from_string(name)
-    except _ERRORS as error:
+    except _LOAD_ERRORS as error:
         raise UserError(f"OpenSpiel cannot load '{name}': {_first_line(error)}") from error
     del parameters["name"]
     known = listed.parameter_specification
@@ -196,7 +196,7 @@ def _parse(name: str) -> tuple[pyspiel.GameType, dict[str, object]]:
 @functools.cache
 def _try_apart(name: str) -> None:
     """Plays a few moves in another process, since a bad parameter can crash OpenSpiel outright."""
-    program = f"import sys, {__name__} as naming; naming.try_out(sys.argv[1])"
+    program = f"import sys, {__name__} as module; module.try_out(sys.argv[1])"
     try:
         trial = subprocess.run(
             [sys.executable, "-P", "-c", program, name],
@@ -215,10 +215,10 @@ def _try_apart(name: str) -> None:
 
 
 def try_out(name: str) -> None:
-    """The body of that process. If it can tell what is wrong, it prints that and exits with 1."""
+    """The process of `_try_apart`. If it can tell what is wrong, it prints that and exits 1."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
-        listed, parameters = _parse(name)
+        listed, parameters = _parse_name(name)
         spiel = pyspiel.load_game(listed.short_name, parameters)
         if spiel.get_type().dynamics == _Type.Dynamics.SIMULTANEOUS:
             spiel = pyspiel.convert_to_turn_based(spiel)
@@ -226,7 +226,7 @@ def try_out(name: str) -> None:
             _play_opening(spiel)
     except UnicodeDecodeError:
         print("the board is too large for OpenSpiel to spell its moves.")
-    except _ERRORS as error:
+    except _LOAD_ERRORS as error:
         print(_first_line(error))
     else:
         return

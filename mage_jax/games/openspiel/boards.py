@@ -1,4 +1,4 @@
-"""Games in which two seats take turns to put marks on a board."""
+"""Games in which two seats take turns to put marks on a board, such as Connect Four."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _MARKS = (
     str.maketrans({"x": "O ", "o": "X ", ".": "_ "}),
 )
 _RESULTS = {1: "You win.", 0: "It is a draw.", -1: "You lose."}
-_COLUMNS = "1234567"
+_CONNECT_FOUR_COLUMNS = "1234567"
 
 
 class BoardGame(SpielGame):
@@ -62,12 +62,12 @@ class ConnectFour(BoardGame):
     max_turns = 28  # A full board takes 21.
 
     def __init__(self) -> None:
-        super().__init__(pyspiel.load_game("connect_four"), _COLUMNS)
+        super().__init__(pyspiel.load_game("connect_four"), _CONNECT_FOUR_COLUMNS)
 
     def opponent(self, name: str) -> Opponent:
         family, _, argument = name.partition(":")
         if family == "mcts":
             return TreeSearch.parse(argument)
         if family == "order":
-            return FixedOrder.parse(argument, digits=_COLUMNS)
+            return FixedOrder.parse(argument, digits=_CONNECT_FOUR_COLUMNS)
         raise unknown("Connect Four opponent", name, ["mcts:N", "order:4352617", "random"])

@@ -1,4 +1,4 @@
-"""Sokoban's levels: the one rule, the shortest solution, and how to make new ones."""
+"""Sokoban's levels: how a move changes one, its shortest solution, and how to make new ones."""
 
 import dataclasses
 import functools
@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from mage_jax.games import tasks
 
 DIRECTIONS = ("up", "down", "left", "right")
-# More than the 16 × C(15, 3) = 7,280 positions of a 6×6 level with 3 boxes, so that up to that
-# size every lost position is known to be lost.
-_PROOF_BUDGET = 10_000
+
 # Budgets count positions, never seconds, so that a seed gives the same level on any machine.
+# This one is more than the 16 × C(15, 3) = 7,280 positions of a 6×6 level with 3 boxes, so that
+# up to that size every lost position is known to be lost.
+_PROOF_BUDGET = 10_000
 _PULL_BUDGET = 20_000
 _CONFIRM_BUDGET = 50_000
 _TRIAL_BUDGET = 1_000_000

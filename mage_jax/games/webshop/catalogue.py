@@ -23,9 +23,9 @@ _INSTRUCTIONS = "items_ins_v2"
 _MAX_MEGABYTES = 512
 
 _MISSING_PRICE = 100.0
-_AMOUNT = re.compile(r"\$\s*((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)")
-_K1 = 0.9
-_B = 0.4
+_DOLLARS = re.compile(r"\$\s*((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)")
+
+_K1, _B = 0.9, 0.4  # Of BM25.
 
 # Lucene's default list for English.
 _STOP_WORDS = frozenset(
@@ -170,8 +170,8 @@ def _product(asin: str, entry: _Entry, note: _Entry) -> Product:
 def _amounts(entry: _Entry) -> list[float]:
     """The price, or the two ends of its range."""
     pricing = entry.text("pricing")
-    amounts = [float(amount.replace(",", "")) for amount in _AMOUNT.findall(pricing)]
-    if re.search(r"\d", _AMOUNT.sub("", pricing)):  # Such as the cents of "$12,50".
+    amounts = [float(amount.replace(",", "")) for amount in _DOLLARS.findall(pricing)]
+    if re.search(r"\d", _DOLLARS.sub("", pricing)):  # Such as the cents of "$12,50".
         raise entry.fault("pricing", "like '$1,299.50', '$5.00 - $9.00' or ''")
     return amounts[:2] or [_MISSING_PRICE]
 
@@ -197,7 +197,7 @@ def words(text: str) -> list[str]:
     return [word for word in found if word not in _STOP_WORDS]
 
 
-class Index:
+class SearchIndex:
     """Scores a product by the sum, over the query's stems, of
 
         ln(1 + (N − n + ½) / (n + ½)) · f / (f + k1 · (1 − b + b · length / mean length))

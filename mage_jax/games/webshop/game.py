@@ -1,4 +1,4 @@
-"""WebShop's options, a shopper's goals, and the score for a purchase."""
+"""WebShop: a shopper's goals, the score for a purchase, and the game."""
 
 import dataclasses
 import itertools
@@ -10,11 +10,12 @@ from collections.abc import Iterable
 from mage_jax.errors import UserError
 from mage_jax.games import tasks
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
-from mage_jax.games.webshop import catalogue, pages
-from mage_jax.games.webshop.catalogue import Index, Product, words
+from mage_jax.games.webshop import pages
+from mage_jax.games.webshop.catalogue import Product, SearchIndex, read_catalogue, words
 
 _PRICE_STEPS = range(10, 1000, 10)
 _MAX_COMBINATIONS = 100_000
+
 # WebShop reads an option as the first of these that it contains, if any.
 _COLOURS = """
     alabaster apricot aqua ash asphalt azure banana beige black blue blush bordeaux bronze brown
@@ -26,10 +27,10 @@ _COLOURS = """
     rust sand sapphire seashell silver skull slate steel stone stonewash sunflower tan taupe teal
     tiger turquoise violet walnut wheat white wine yellow
 """.split()  # noqa: SIM905
-_SUCCESS = 10.0
-_HITS = 50
-_MAX_QUERY_CHARACTERS = 1000
 
+_SUCCESS_REWARD = 10.0
+_MAX_HITS = 50
+_MAX_QUERY_CHARACTERS = 1000
 _ACTION = re.compile(r"(search|click) ?\[ ?(.*?) ?\]")
 
 
@@ -89,14 +90,18 @@ def score_purchase(goal: Goal, bought: Product, chosen: Iterable[str]) -> float:
     # Both sides are read as colours. Reading only one makes some goals impossible to meet.
     chosen = [_as_colour(value) for value in chosen]
     met = [
-        *(_has(bought, attribute) for attribute in goal.product.instruction_attributes),
+        *(_has_attribute(bought, attribute) for attribute in goal.product.instruction_attributes),
         *(_matches(_as_colour(value), chosen) for _, value in goal.options),
         bought.price <= goal.price_cap,
     ]
     return _type_factor(goal.product, bought) * sum(met) / len(met)
 
 
-def _has(product: Product, attribute: str) -> bool:
+def _can_be_met(goal: Goal) -> bool:
+    return score_purchase(goal, goal.product, [value for _, value in goal.options]) == 1
+
+
+def _has_attribute(product: Product, attribute: str) -> bool:
     texts = product.title, " ".join(product.bullets), product.description
     return _matches(attribute, product.attributes) or any(
         attribute.lower() in text.lower() for text in texts
@@ -150,7 +155,7 @@ class WebShop(Game):
     def __init__(self, data: str = "", max_turns: int = 12) -> None:
         self.max_turns = tasks.check_integer("max_turns", max_turns, 1, tasks.MAX_TURNS)
         tasks.require_extra("webshop", ("rapidfuzz", "Stemmer"))
-        products = catalogue.read_catalogue(tasks.check_text("data", data))
+        products = read_catalogue(tasks.check_text("data", data))
         goals = [goal for product in products for goal in goals_of(product)]
         winnable = [goal for goal in goals if _can_be_met(goal)]
         if not winnable:
@@ -163,7 +168,7 @@ class WebShop(Game):
         sides = map(set, tasks.split((goal.product.asin for goal in winnable), str))
         self._goals = [[goal for goal in winnable if goal.product.asin in side] for side in sides]
         self.held_out_tasks = len(self.goals(held_out=True))
-        self._index = Index(products)
+        self._index = SearchIndex(products)
         self.rules = (
             f"WebShop. Buy what the shopper asks for within {max_turns} turns. "
             "Answer search[some words] to search the shop, or click[label] for a label that the "
@@ -180,12 +185,8 @@ class WebShop(Game):
         return _Visit(goals[seed % len(goals)], self._index)
 
 
-def _can_be_met(goal: Goal) -> bool:
-    return score_purchase(goal, goal.product, [value for _, value in goal.options]) == 1
-
-
 class _Visit(Episode):
-    def __init__(self, goal: Goal, index: Index) -> None:
+    def __init__(self, goal: Goal, index: SearchIndex) -> None:
         self._goal = goal
         self._index = index
         self._page: pages.Page = pages.Home()
@@ -213,7 +214,7 @@ class _Visit(Episode):
         if isinstance(link.page, pages.Receipt):
             item = link.page.item
             score = score_purchase(self._goal, item.product, [value for _, value in item.chosen])
-            self._outcome = Outcome(_SUCCESS * (score == 1), score, score == 1)
+            self._outcome = Outcome(_SUCCESS_REWARD * (score == 1), score, score == 1)
             event += f" It scores {score:.2f}. You {'win' if score == 1 else 'lose'}."
         self._events += (event,)
 
@@ -222,5 +223,5 @@ class _Visit(Episode):
 
     def _search(self, query: str) -> pages.Link:
         query = query[:_MAX_QUERY_CHARACTERS]
-        hits = self._index.search(query, _HITS)
+        hits = self._index.search(query, _MAX_HITS)
         return pages.Link(pages.Results(hits), f'You search for "{query}". Results: {len(hits)}.')
