@@ -81,6 +81,8 @@ def read_message(stored: Any) -> Message:
     calls = stored.get("tool_calls") or [*filter(None, [stored.get("function_call")])]
     if not isinstance(calls, list):
         raise UserError(f'"tool_calls" is a list, not {calls!r:.60}.')
+    if stored.get("content") is None and not (calls or any(map(stored.get, _REASONING_KEYS))):
+        raise UserError(f'A message has "content" or "tool_calls", unlike {stored!r:.60}.')
     return Message(
         role=role,
         parts=(read_content(stored.get("content")),),
@@ -116,9 +118,9 @@ def _read_reasoning(stored: dict[str, Any]) -> str:
     holders = [
         each for each in parts if isinstance(each, dict) and each["type"] in _REASONING_PARTS
     ]
-    found = [stored.get(key) for key in _REASONING_KEYS]
-    found += [part.get(part["type"], part.get("text")) for part in holders]
-    return read_content(next(filter(None, found), None))
+    in_field = next(filter(None, map(stored.get, _REASONING_KEYS)), None)
+    in_parts = (read_content(part.get(part["type"], part.get("text"))) for part in holders)
+    return read_content(in_field) or "\n\n".join(in_parts)
 
 
 def _read_call(stored: Any) -> ToolCall:

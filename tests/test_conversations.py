@@ -78,6 +78,7 @@ def test_every_form_of_a_conversation_teaches_the_same(tmp_path, row):
     "row",
     [
         [GO, reply("fold", weight=0), GO, reply("bet")],
+        [GO, reply("fold", loss=False), GO, reply("bet")],
         {"prompt": [GO, reply("fold"), GO], "completion": "bet"},
     ],
 )
@@ -112,6 +113,17 @@ def test_a_call_is_learned_and_its_result_is_read(tmp_path, row):
     first = '[{"name": "bet"}]' + ASKED
     second = f"{first}{CALLED}<turn_end><tool>Done.<turn_end><assistant>"
     assert learned(tmp_path, row) == [(first, CALLED), (second, "I bet.")]
+
+
+@pytest.mark.parametrize("message", [{"role": "assistant"}, {"role": "assistant", "text": "bet"}])
+def test_a_reply_without_content_is_refused_and_never_teaches_silence(tmp_path, message):
+    with pytest.raises(UserError, match=r'Line 1 .* has "content" or "tool_calls"'):
+        learned(tmp_path, [GO, message])
+
+
+def test_a_system_prompt_and_functions_beside_the_messages_are_read(tmp_path):
+    row = {"system": "Win.", "functions": [{"name": "bet"}], "messages": [GO, reply("bet")]}
+    assert learned(tmp_path, row) == [('[{"name": "bet"}]<system>Win.<turn_end>' + ASKED, "bet")]
 
 
 def test_a_call_that_the_template_would_leave_out_is_refused(tmp_path):

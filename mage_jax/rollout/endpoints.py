@@ -14,6 +14,7 @@ import logging
 import math
 import os
 import queue
+import re
 import threading
 import time
 from collections.abc import Mapping
@@ -33,8 +34,12 @@ _PASSING_STATUSES = (408, 409, 429)  # And every one from 500.
 _FAILED_FINISHES = ("error", "abort", "content_filter", "insufficient_system_resource")
 _CUT_OFF_FINISHES = ("length", "model_length", "max_tokens")
 _HIGHEST_TEMPERATURE = 2  # The protocol's. A server is right to refuse more.
-# The fields that some servers refuse, and what then takes their place.
-_SUBSTITUTES = {"seed": None, "temperature": None, "max_tokens": "max_completion_tokens"}
+# The fields that some servers refuse, and how they say so.
+_REFUSALS = {
+    "seed": "seed",
+    "max_tokens": r"(?is)max_completion_tokens|\A(?=.*max_tokens).*(unsupported|not supp|extra)",
+    "temperature": "temperature",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,26 +164,24 @@ class Endpoints:
         self._failed.set()
 
     def _options(self, request: ChatRequest) -> dict[str, Any]:
+        renamed = (request.model, "max_tokens") in self._refused
         options = {"seed": request.seed % 2**31, "temperature": self._settings.temperature}
-        if self._settings.max_tokens:
-            options["max_tokens"] = self._settings.max_tokens
-        for name, substitute in _SUBSTITUTES.items():
-            if (request.model, name) in self._refused:
-                value = options.pop(name)
-                options |= {substitute: value} if substitute else {}
-        return options
+        if limit := self._settings.max_tokens:
+            options["max_completion_tokens" if renamed else "max_tokens"] = limit
+        return {n: value for n, value in options.items() if (request.model, n) not in self._refused}
 
     def _gives_way(self, model: str, options: Mapping[str, Any], failure: _Failure) -> bool:
         """Whether the server has named one of `options` as it refused, which is then left out."""
-        named = [name for name in _SUBSTITUTES if name in options and name in failure.cause]
         if failure.status not in (400, 422) or self._settings.temperature > _HIGHEST_TEMPERATURE:
             return False
-        with self._lock:
-            for name in named:
-                if (model, name) not in self._refused and not _SUBSTITUTES[name]:
-                    _LOG.warning("The server refuses '%s' for '%s', so it chooses.", name, model)
-                self._refused.add((model, name))
-        return bool(named)
+        # One at a time, the least missed first, since a server may quote the whole request.
+        named = (
+            n for n, sign in _REFUSALS.items() if n in options and re.search(sign, failure.cause)
+        )
+        if (name := next(named, None)) and (model, name) not in self._refused:
+            self._refused.add((model, name))
+            _LOG.warning("The server refuses '%s' for '%s', so calls do without it.", name, model)
+        return name is not None
 
     def _post(self, request: ChatRequest, options: Mapping[str, Any]) -> Any:
         """The JSON of one attempt's answer."""
@@ -216,10 +219,11 @@ class Endpoints:
     def _read(self, request: ChatRequest, completion: Any) -> ChatResponse:
         try:
             choice = completion["choices"][0]
-            finish, text = (
-                choice.get("finish_reason"),
-                read_content(choice["message"].get("content")),
+            finish = choice.get("finish_reason")
+            message = (
+                (choice.get("message") or {}) if finish in _CUT_OFF_FINISHES else choice["message"]
             )
+            text = read_content(message.get("content"))
         except (LookupError, TypeError, AttributeError, UserError):
             raise _Failure(f"the answer is no chat completion: {completion}") from None
         tokens = self._count(completion.get("usage"))

@@ -17,7 +17,7 @@ from mage_jax import seeds
 from mage_jax.config.settings import ApiSettings
 from mage_jax.errors import RunError, UserError
 from mage_jax.messages import Conversation
-from mage_jax.rollout.replies import Form, segments_of
+from mage_jax.rollout.replies import NOTE, Form, read_tag, segments_of
 from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Request, Response, Tokens
 
@@ -105,7 +105,7 @@ class HostedModel(Model):
     """The model `name` behind an endpoint. Nothing holds it to a form, so a reply can be invalid.
 
     Attributes:
-      must_finish: Whether running out of tokens before it answers is a failure, rather than an
+      must_finish: Whether saying nothing, or running out of tokens first, is a failure and not an
         invalid turn. For an opponent it is, as the agent would be paid for the forfeit.
     """
 
@@ -122,14 +122,21 @@ class HostedModel(Model):
         for attempt in range(self.api.retries + 1):
             response = await wait_for(ChatRequest(self.name, conversation, int(seed) + attempt))
             answer = form.read_text(response.text)
-            answered = answer in form.options if form.options else bool(answer)
-            if answered or not (response.cut_off and self.must_finish):
+            if not (self.must_finish and _is_unfinished(response, form, answer)):
                 return Reply(answer, (), Response(cut_off=response.cut_off), response.text)
         raise RunError(
-            f"The opponent '{self.name}' was cut off before it answered, {attempt + 1} times in a"
+            f"The opponent '{self.name}' ended before it answered, {attempt + 1} times in a"
             f" row. Raise api.max_tokens, which is {self.api.max_tokens}: a model that reasons can"
             " need many thousands."
         )
+
+
+def _is_unfinished(response: ChatResponse, form: Form, answer: str | None) -> bool:
+    if not response.cut_off:
+        return not response.text.strip()
+    if form.tag == NOTE:  # Even a sampled note may run to its limit.
+        return not answer
+    return answer not in form.options and read_tag(response.text, form.tag) is None
 
 
 def without_turn_marks(text: str) -> str:

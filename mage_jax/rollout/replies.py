@@ -106,6 +106,8 @@ class Bare(Form):
         return tokens[: self.limit] if self.tag == NOTE else tokens
 
     def read_text(self, text: str) -> str | None:
+        if text.rfind(START_THINKING) > text.rfind(END_THINKING):
+            return None
         tagged = read_tag(text, self.tag)
         return self._as_option(
             text.rpartition(END_THINKING)[2].strip() if tagged is None else tagged

@@ -80,14 +80,19 @@ def _chat_lessons(row: Any) -> list[Lesson]:
     """One for each of the assistant's messages, unless it is in the prompt or has the weight 0."""
     row = row if isinstance(row, dict) else {"messages": row}
     context, rest = _stored_messages(row)
+    if row.get("system"):
+        context = [{"role": "system", "content": row["system"]}, *context]
     stored = [*context, *rest]
-    messages, tools = tuple(map(read_message, stored)), _tools(row.get("tools"))
+    messages, tools = (
+        tuple(map(read_message, stored)),
+        _tools(row.get("tools") or row.get("functions")),
+    )
     roles = [message.role for message in messages]
     if "assistant" not in roles[len(context) :] or "user" not in roles[: roles.index("assistant")]:
         raise UserError(f"It has the roles {roles}, but a user must ask and the assistant reply.")
     lessons = []
     for at in range(len(context), len(messages)):
-        if (weight := stored[at].get("weight")) not in (None, 0, 1):
+        if (weight := stored[at].get("weight", stored[at].get("loss"))) not in (None, 0, 1):
             raise UserError(f'A message\'s "weight" is 0 or 1, not {weight!r:.60}.')
         if roles[at] == "assistant" and weight != 0:
             lessons.append((Conversation(messages[:at], tools), messages[at]))
@@ -99,8 +104,7 @@ def _stored_messages(row: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     if isinstance(row.get("messages"), list):
         return [], row["messages"]
     if isinstance(row.get("conversations"), list):
-        system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
-        return system, list(map(_from_share_gpt, row["conversations"]))
+        return [], list(map(_from_share_gpt, row["conversations"]))
     if all(isinstance(row.get(key), str | list) for key in ("prompt", "completion")):
         return _as_messages(row["prompt"], "user"), _as_messages(row["completion"], "assistant")
     raise UserError(
@@ -119,7 +123,8 @@ def _from_share_gpt(stored: Any) -> Any:
         calls = json.loads(stored["value"])
         calls = calls if isinstance(calls, list) else [calls]
         return stored | {"role": "assistant", "tool_calls": calls}
-    return stored | {"role": _SHARE_GPT_ROLES.get(speaker, speaker), "content": stored.get("value")}
+    text = stored.get("value", stored.get("content"))
+    return stored | {"role": _SHARE_GPT_ROLES.get(speaker, speaker), "content": text}
 
 
 def _tools(stored: Any) -> tuple[str, ...]:

@@ -57,7 +57,7 @@ class Codec:
         # object, which a message between processes holds only once.
         self.encode = functools.lru_cache(maxsize=8192)(self._encode)
         self.encode_prompt = functools.lru_cache(maxsize=1024)(self._encode_prompt)
-        self._encode_part = functools.lru_cache(maxsize=8192)(self._encode_masked)
+        self._encode_piece = functools.lru_cache(maxsize=8192)(self._piece)
 
     def _encode(self, text: str) -> Tokens:
         return tuple(self._plain.encode(text).ids)
@@ -84,9 +84,13 @@ class Codec:
         if not self.chat.by_part:
             return self._encode_masked(text, mask)
         tokens: list[int] = []
-        for part in text.split(mask.border):
-            tokens += self._encode_part(part, mask)
+        for index, piece in enumerate(text.split(mask.border)):
+            tokens += self._encode_piece(piece, mask, index % 2 == 1)
         return tuple(tokens)
+
+    def _piece(self, piece: str, mask: Mask, is_part: bool) -> Tokens:
+        """A part of a message, or what the template wrote between two."""
+        return self._encode(mask.show(piece)) if is_part else self._encode_masked(piece, mask)
 
     def _encode_masked(self, masked: str, mask: Mask, start: int = 0) -> Tokens:
         """The tokens from character `start` on. A control token of a message is spelt out."""
@@ -129,7 +133,8 @@ class Codec:
             _, reply = self.encode_example(_SAMPLE, Message("assistant", ("A",)))
         except UserError:  # The template takes no reply.
             return ""
-        return " " if not self.chat.by_part and reply[:-1] == self.encode(" A") else ""
+        spaced = self.encode(" A")
+        return " " if not self.chat.by_part and reply[: len(spaced)] == spaced else ""
 
     def text_tokens(self) -> list[int]:
         """The ids that are plain text, and those that end it."""

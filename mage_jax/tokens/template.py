@@ -16,6 +16,7 @@ from mage_jax.messages import Conversation, Message
 from mage_jax.tokens.requests import Tokens
 
 START_THINKING, END_THINKING = "<think>", "</think>"
+_OWN_TAGS = (START_THINKING, END_THINKING, "<tool_call>", "</tool_call>")
 _THINKING = re.compile(rf"\A\s*(?:{START_THINKING})?(.*){END_THINKING}\s*", re.DOTALL)
 _FIRST_STAND_IN = 0x20000  # Rare ideographs, which no filter of a template trims or escapes.
 
@@ -146,9 +147,10 @@ class Template:
         return Mask.unused_in("".join(texts), self._marks)
 
     def _hidden(self, message: Message, mask: Mask, by_part: bool) -> dict[str, Any]:
-        """The think tags in a reply are the model's own, so they stay."""
-        text = mask.hide(mask.border.join(["", *message.parts, ""]) if by_part else message.text)
-        for tag in (START_THINKING, END_THINKING) if message.role == "assistant" else ():
+        """The tags round a reply's reasoning and calls are the model's own, so they stay."""
+        border = mask.border if by_part else ""
+        text = mask.hide(border + (2 * border).join(message.parts) + border)
+        for tag in _OWN_TAGS if message.role == "assistant" else ():
             text = text.replace(mask.hide(tag), tag)
         return mask.hide(message.to_json() | {"content": None}) | {"content": text}
 

@@ -65,9 +65,11 @@ _FROM_TEXTS = """\
     {{- around_system[0] + text + around_system[1] }}
   {%- elif message.role == 'user' %}
     {{- (opening if loop.first else '') + text }}
+  {%- elif message.role == 'assistant' and loop.last %}
+    {%- set space = ' ' if around_reply[:1] == [closing + ' '] else '' %}
+    {{- closing + space + text + (around_reply[1] if around_reply else '') }}
   {%- elif message.role == 'assistant' and around_reply %}
-    {%- set text = text if loop.last else text.split('</think>')[-1].lstrip('\\n') %}
-    {{- (closing if loop.last else around_reply[0]) + text + around_reply[1] }}
+    {{- around_reply[0] + text.split('</think>')[-1].lstrip('\\n') + around_reply[1] }}
   {%- else %}
     {{- raise_exception('It takes no ' + message.role + ' message.') }}
   {%- endif %}

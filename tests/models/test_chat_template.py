@@ -40,6 +40,7 @@ KINDS = {
     "bytes with a prefix": (lambda: byte_level(add_prefix_space=True), TEMPLATE, {}),
     "bytes named Llama": (byte_level, TEMPLATE, {"tokenizer_class": "LlamaTokenizerFast"}),
     "pieces named Llama": (sentencepiece, TEMPLATE, {"tokenizer_class": "LlamaTokenizerFast"}),
+    "pieces, like Llama 2": (sentencepiece, WORDY.replace("'<turn_end>'", "' <turn_end>'"), {}),
     "pieces, wordy": (sentencepiece, WORDY, {}),
     "pieces, always": (lambda: sentencepiece("always"), TRIMMING, {}),
     "pieces, legacy": (lambda: sentencepiece("legacy"), TEMPLATE, {}),
@@ -100,7 +101,7 @@ def test_a_reply_has_the_ids_that_it_has_in_a_conversation(both):
         Conversation.asking("Well?"), Message("assistant", ("bet",))
     )
     assert asked == prompt
-    for reply in (choice.options[0], learned):
+    for reply in (choice.options[0][:-1], learned):
         assert whole[: len(prompt + reply)] == prompt + reply
     tagged = Tagged(ACTION, 64).spell("bet", codec, False)
     assert codec.decode(tagged).strip() == "<action>bet</action>"

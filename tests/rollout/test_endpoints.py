@@ -17,8 +17,10 @@ from mage_jax.config.settings import ApiSettings
 from mage_jax.messages import Conversation
 from mage_jax.rollout import endpoints
 from mage_jax.rollout.endpoints import Endpoints
-from mage_jax.rollout.models import ChatRequest, ChatResponse
+from mage_jax.rollout.models import ChatRequest, ChatResponse, HostedModel
+from mage_jax.rollout.replies import ACTION, Bare
 from tests.commands import SMALL, call, read_lines, train, wait_until
+from tests.rollout.scripts import finish
 
 pytest.importorskip("openai")
 
@@ -197,13 +199,29 @@ def test_content_in_parts_gives_its_text(server):
 def test_the_fields_that_a_server_refuses_are_left_out_and_the_limit_stays(server):
     def one_at_a_time(number, body):
         refused = [name for name in ("max_tokens", "seed", "temperature") if name in body]
-        return (400, {"error": {"param": refused[0]}}, {}) if refused else None
+        return (400, {"error": f"Unsupported: {refused[0]}"}, {}) if refused else None
 
     server.answer = one_at_a_time
     assert ask(retries=0, max_tokens=9).text == "bet"
     last = server.calls[-1][2]
     assert set(last) == {"model", "messages", "max_completion_tokens"}
     assert last["max_completion_tokens"] == 9
+
+
+def test_a_refusal_that_quotes_the_request_costs_only_the_field_that_it_refuses(server):
+    server.answer = lambda _, body: (422, {"input": body}, {}) if "seed" in body else None
+    ask(retries=0)
+    assert set(server.calls[-1][2]) == {"model", "messages", "max_tokens", "temperature"}
+
+
+@pytest.mark.parametrize(
+    "response",
+    [ChatResponse("<think>I hold the King", True), ChatResponse("Well, I", True), ChatResponse("")],
+)
+def test_an_opponents_unfinished_words_are_never_an_open_action(response):
+    model = HostedModel("m", ApiSettings(retries=1), must_finish=True)
+    with pytest.raises(RunError, match="2 times in a row"):
+        finish(model.reply(Conversation.asking("Go."), Bare(ACTION, 9), 0), lambda _: response)
 
 
 def test_a_model_that_only_reasons_has_invalid_turns_but_as_an_opponent_stops_the_command(server):

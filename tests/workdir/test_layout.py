@@ -5,12 +5,15 @@ import pytest
 from mage_jax import UserError
 from mage_jax.config.inputs import override
 from mage_jax.config.validation import default_config, freeze, to_config
+from mage_jax.messages import Conversation
 from mage_jax.models.architecture import KNOWN
 from mage_jax.models.spec import ModelSpec
 from mage_jax.session.settings import for_playing
+from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.template import ChatFormat
-from mage_jax.workdir import logs, storage
+from mage_jax.workdir import formats, logs, storage
 from mage_jax.workdir.layout import Workdir
+from tests.models.tokenizer_files import sentencepiece
 
 
 def settings(changes=None):
@@ -124,3 +127,16 @@ def test_rewinding_drops_later_rows_and_a_half_written_one(workdir):
 def test_a_number_that_json_cannot_hold_is_written_as_null():
     line = logs.to_line({"loss": float("nan"), "kl": float("inf"), "step": 1})
     assert line == '{"loss": null, "kl": null, "step": 1}\n'
+
+
+@pytest.mark.parametrize(("whole_text", "space"), [(True, " "), (False, "")])
+def test_the_texts_that_format_1_stored_give_the_same_prompts_and_replies(whole_text, space):
+    tokenizer = sentencepiece()
+    tokenizer.add_tokens(["<table>"])
+    chat = {"tokenizer": tokenizer.to_str(), "opening": "<user>", "closing": " [/INST]"}
+    chat |= {"around_reply": [" [/INST] ", "<turn_end><user>"], "whole_text": whole_text}
+    stored = formats.migrated({"chat": chat | {"stop_tokens": [1]}}, formats.MODEL_MIGRATIONS)
+    codec = Codec(ChatFormat(**stored["chat"]))
+    prompt = codec.encode_prompt(Conversation.asking("A <table>\n", "bet\n")).tokens
+    assert (tokenizer.token_to_id("<table>") in prompt) == whole_text
+    assert codec.reply_space == space and codec.decode(prompt).endswith("[/INST]")
