@@ -1,8 +1,8 @@
-"""The KV cache: its sizes, what a back end must do, and the plain one, which suits any devices."""
+"""The KV cache: its sizes, and the plain back end, which suits any devices."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import flax.struct
 import jax
@@ -126,55 +126,6 @@ class Queries:
     ends: jax.Array  # [B, W] One past each page's last descendant.
 
 
-class CacheBackend(Protocol):
-    """Owns the cache's layout, its writes and the attention over it. It must be hashable.
-
-    The cache is one array for all layers, so that a scan over them updates it in place.
-    """
-
-    @property
-    def name(self) -> str:
-        """What decoding's attention is called in messages."""
-
-    @property
-    def in_place(self) -> bool:
-        """Whether decoding reads only each row's own tokens, however wide its table of pages."""
-
-    @property
-    def row_by_row(self) -> bool:
-        """Whether prefill copies one row's context at a time, so that more rows cost no memory."""
-
-    def layout(self, decoder: Decoder, shapes: SamplerShapes) -> jax.ShapeDtypeStruct:
-        """The cache's shape, type and sharding."""
-
-    def write(
-        self,
-        shapes: SamplerShapes,
-        rows: Queries,
-        keys: jax.Array,
-        values: jax.Array,
-        cache: jax.Array,
-        layer: jax.Array,
-    ) -> jax.Array:
-        """The cache with the `keys` and `values` [B, T, K, E] of `rows` in their places."""
-
-    def prefill(
-        self, decoder: Decoder, shapes: SamplerShapes, rows: Queries, backend: attention.Backend
-    ) -> Attend:
-        """Writes any number of queries a row, and attends with `backend`."""
-
-    def decode(self, decoder: Decoder, shapes: SamplerShapes, rows: Queries) -> Attend:
-        """Writes the latest token of each response, and attends."""
-
-    def for_decoding(
-        self, decoder: Decoder, policies: Mapping[str, Variables]
-    ) -> Callable[[str], Variables]:
-        """A function from a policy's name to its weights as decoding wants them laid out."""
-
-    def open_logits(self, hidden: jax.Array, head: jax.Array, writable: Any) -> jax.Array:
-        """`products.open_logits`, arranged for a few rows on this kind of device."""
-
-
 def masks(
     rows: Queries, shapes: SamplerShapes, decoder: Decoder
 ) -> Callable[[jax.Array], jax.Array]:
@@ -197,9 +148,15 @@ def places(rows: Queries, page_size: int) -> tuple[jax.Array, jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Gathered:
-    """The cache is [L·P, page size, 2·K, E], with keys and values interleaved by head.
+    """Owns the cache's layout, its writes and the attention over it. It must be hashable.
 
-    The other back ends change what they need to of this one.
+    The cache is one array for all layers, so that a scan over them updates it in place. Here it is
+    [L·P, page size, 2·K, E], with keys and values interleaved by head.
+
+    Attributes:
+      name: What decoding's attention is called in messages.
+      in_place: Whether decoding reads only each row's own tokens, however wide its table of pages.
+      row_by_row: Whether prefill copies one row's context at a time, so more rows cost no memory.
     """
 
     name: ClassVar[str] = "plain attention over copied pages"
@@ -207,6 +164,7 @@ class Gathered:
     row_by_row: ClassVar[bool] = False
 
     def layout(self, decoder: Decoder, shapes: SamplerShapes) -> jax.ShapeDtypeStruct:
+        """The cache's shape, type and sharding."""
         model = decoder.architecture
         shape = (model.layers * shapes.pages, shapes.page_size, 2 * model.kv_heads, model.head_size)
         where = NamedSharding(decoder.mesh, by_heads(decoder, 2))
@@ -221,6 +179,7 @@ class Gathered:
         cache: jax.Array,
         layer: jax.Array,
     ) -> jax.Array:
+        """The cache with the `keys` and `values` [B, T, K, E] of `rows` in their places."""
         pages, offset = places(rows, shapes.page_size)
         entries = jnp.stack([keys, values], axis=3).reshape(*rows.nodes.shape, *cache.shape[2:])
         return cache.at[layer * shapes.pages + pages, offset].set(entries, mode="promise_in_bounds")
@@ -228,6 +187,7 @@ class Gathered:
     def prefill(
         self, decoder: Decoder, shapes: SamplerShapes, rows: Queries, backend: attention.Backend
     ) -> Attend:
+        """Attends with `backend`, for any number of queries a row."""
         mask_of = masks(rows, shapes, decoder)
 
         def attend(
@@ -241,15 +201,21 @@ class Gathered:
         return attend
 
     def decode(self, decoder: Decoder, shapes: SamplerShapes, rows: Queries) -> Attend:
+        """Attends for the latest token of each response."""
         return self.prefill(decoder, shapes, rows, attention.plain)
 
     def for_decoding(
         self, decoder: Decoder, policies: Mapping[str, Variables]
     ) -> Callable[[str], Variables]:
+        """A function from a policy's name to its weights as decoding wants them laid out."""
         return policies.__getitem__
 
     def open_logits(self, hidden: jax.Array, head: jax.Array, writable: Any) -> jax.Array:
+        """`products.open_logits`, arranged for a few rows on this kind of device."""
         return products.open_logits(hidden, head, writable)
+
+
+CacheBackend = Gathered  # Every other back end is a subclass, which changes what it needs to.
 
 
 def by_heads(decoder: Decoder, axis: int) -> PartitionSpec:
