@@ -169,15 +169,14 @@ class Scheduler:
         variables, rows, branches = self._policies[policy], self._shapes.rows, {}
         hidden = self._prefill(variables, jobs)
         free = np.array([job.room > 0 for job in jobs])
-        for kind, draw in ((~free, self._choose), (free, self._write)):
+        for kind in (~free, free):
             indices = np.flatnonzero(kind)
             for first in range(0, len(indices), rows):
                 batch = indices[first : first + rows]
-                count = self._shapes.row_bucket(len(batch))
                 drawing = [jobs[index] for index in batch]
-                states = hidden[np.resize(batch, count)]
+                states = hidden[np.resize(batch, self._shapes.row_bucket(len(batch)))]
                 uniforms = [job.uniforms(self._options.temperature == 0) for job in drawing]
-                tokens, logprobs = draw(variables, drawing, states, *_draws_of(uniforms, count))
+                tokens, logprobs = self._draw(variables, drawing, states, uniforms)
                 _check_finite(logprobs, policy)
                 start = 0
                 for index, numbers in zip(batch, uniforms, strict=True):
@@ -211,14 +210,17 @@ class Scheduler:
         outputs.update(zip(spans, itertools.chain.from_iterable(ends), strict=True))
         return np.array([outputs[page] for page in last_pages])
 
-    def _choose(
-        self,
-        variables: Variables,
-        jobs: Sequence[Job],
-        hidden: np.ndarray,
-        uniforms: np.ndarray,
-        sources: np.ndarray,
+    def _draw(
+        self, variables: Variables, jobs: list[Job], hidden: np.ndarray, by_job: list[list[float]]
     ) -> tuple[np.ndarray, np.ndarray]:
+        """A token and its log-probability for each number `by_job`. The jobs are of one kind."""
+        uniforms, sources = _draws_of(by_job, len(hidden))
+        if jobs[0].room > 0:
+            writable = self._device.writable
+            written = programs.draw_open(
+                self._spec, variables, hidden, writable, uniforms, self._options, sources
+            )
+            return np.asarray(written.index), np.asarray(written.logprob)
         allowed = [job.draft.allowed for job in jobs]
         options = padded(allowed, (len(hidden), bucket(max(map(len, allowed)), 2)), -1)
         drawn = programs.draw_choice(
@@ -230,19 +232,6 @@ class Scheduler:
                 token = choice.dictated[len(job.draft.written)]
                 indices[sources == row] = allowed[row].index(token)
         return options[sources, indices], logprobs[sources, indices]
-
-    def _write(
-        self,
-        variables: Variables,
-        jobs: Sequence[Job],
-        hidden: np.ndarray,
-        uniforms: np.ndarray,
-        sources: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        drawn = programs.draw_open(
-            self._spec, variables, hidden, self._device.writable, uniforms, self._options, sources
-        )
-        return np.asarray(drawn.index), np.asarray(drawn.logprob)
 
     def _decode(self, policy: str, jobs: Sequence[Job]) -> list[list[Job]]:
         """Decodes a round with each job's first member, whom the others follow while they can."""
