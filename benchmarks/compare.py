@@ -20,6 +20,12 @@ from mage_jax.models import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS, TRANSFORMERS, TUNIX, BY_HAND = "mage_jax", "transformers", "Tunix", "transformers, by hand"
+# What gives any other process the setting of `machine.keep_freed_memory` from its start.
+KEEP_FREED_MEMORY = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "1000000000000",
+}
 WORKS: dict[str, Callable[[], Sample | Replay | Step]] = {
     "A": workloads.shared_prompts,
     "B": workloads.unrelated_prompts,
@@ -145,7 +151,7 @@ def main() -> None:
     }
     platform = "tpu" if machine.has_tpu() else "gpu" if machine.has_gpu() else "cpu"
     # On a CPU the command has the allocator keep freed memory, so every side gets that setting.
-    shared = machine.ENVIRONMENT if platform == "cpu" else {}
+    shared = KEEP_FREED_MEMORY if platform == "cpu" else {}
     sides = {name: Side(*how, shared) for name, how in modules.items() if how[0]}
     with contextlib.ExitStack() as stack:
         if flags.random_weights:
