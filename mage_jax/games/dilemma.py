@@ -14,7 +14,6 @@ from mage_jax.games.protocol import (
     Outcome,
     SimultaneousEpisode,
     View,
-    Yardsticks,
 )
 
 COOPERATE, DEFECT = ACTIONS = ("cooperate", "defect")
@@ -47,6 +46,7 @@ class PrisonersDilemma(Game):
     seats = 2
     deals = 1
     reward_structure = "general_sum"
+    yardsticks = exact_yardsticks
 
     def __init__(self, rounds: int = 3) -> None:
         if type(rounds) is not int or rounds < 1:
@@ -65,11 +65,6 @@ class PrisonersDilemma(Game):
         if name not in _RULES:
             raise unknown("opponent", name, [*_RULES, "random"])
         return _Strategy(_RULES[name])
-
-    def yardsticks(
-        self, pool: Sequence[tuple[Opponent, float]], episodes: int, redeal: bool
-    ) -> Yardsticks | None:
-        return exact_yardsticks(self, pool, episodes, redeal)
 
 
 class _Match(SimultaneousEpisode):
@@ -101,9 +96,6 @@ class _Strategy(AdaptiveOpponent):
     own: tuple[str, ...] = ()
     other: tuple[str, ...] = ()
     deterministic = True
-
-    def fresh(self) -> "_Strategy":
-        return _Strategy(self.defects)
 
     def act(self, episode: Episode, rng: random.Random) -> str:
         seat = episode.to_move()

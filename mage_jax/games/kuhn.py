@@ -34,6 +34,7 @@ class Kuhn(SpielGame):
     )
     max_turns = 6
     deals = len(kuhn_tables.DEALS)
+    exploitability = opponents.exploitability
 
     def __init__(self) -> None:
         super().__init__(pyspiel.load_game("kuhn_poker"), reward_scale=5.0)
@@ -90,9 +91,6 @@ class Kuhn(SpielGame):
         if not policies:
             return None
         return kuhn_tables.yardsticks(policies, [weight for _, weight in pool], episodes, redeal)
-
-    def exploitability(self, policy: opponents.Policy) -> float | None:
-        return opponents.exploitability(self, policy)
 
 
 def _events(state: pyspiel.State, seat: int) -> tuple[str, ...]:

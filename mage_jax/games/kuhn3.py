@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from collections.abc import Sequence
 
 import pyspiel
 
@@ -10,7 +9,7 @@ from mage_jax.errors import unknown
 from mage_jax.games.enumeration import exact_yardsticks
 from mage_jax.games.openspiel.base import SpielEpisode, SpielGame
 from mage_jax.games.openspiel.opponents import SpielOpponent
-from mage_jax.games.protocol import Opponent, View, Yardsticks
+from mage_jax.games.protocol import Opponent, View
 
 _CARDS = ("Jack", "Queen", "King", "Ace")
 _ACTIONS = ("pass", "bet")
@@ -38,6 +37,7 @@ class ThreeSeatKuhn(SpielGame):
     )
     max_turns = 6
     deals = len(_DEALS)
+    yardsticks = exact_yardsticks
 
     def __init__(self) -> None:
         super().__init__(pyspiel.load_game("kuhn_poker", {"players": 3}), reward_scale=5.0)
@@ -62,11 +62,6 @@ class ThreeSeatKuhn(SpielGame):
         if name not in _SCRIPTS:
             raise unknown("opponent", name, [*_SCRIPTS, "random"])
         return Thresholds(*_SCRIPTS[name])
-
-    def yardsticks(
-        self, pool: Sequence[tuple[Opponent, float]], episodes: int, redeal: bool
-    ) -> Yardsticks | None:
-        return exact_yardsticks(self, pool, episodes, redeal)
 
 
 class Thresholds(SpielOpponent):

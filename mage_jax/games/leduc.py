@@ -37,6 +37,7 @@ class Leduc(SpielGame):
         "pair with the shared card wins, or else the higher card."
     )
     max_turns = 8  # The longest hand takes 4.
+    exploitability = opponents.exploitability
 
     def __init__(self) -> None:
         super().__init__(pyspiel.load_game(_SPIEL), reward_scale=1.0)
@@ -59,9 +60,6 @@ class Leduc(SpielGame):
             return Thresholds.parse(argument)
         known = [*_SCRIPTS, "equilibrium", "random", "thresholds:3/2/4/3/0.1"]
         raise unknown("Leduc poker opponent", name, known)
-
-    def exploitability(self, policy: opponents.Policy) -> float | None:
-        return opponents.exploitability(self, policy)
 
 
 def _events(state: pyspiel.State, seat: int) -> tuple[str, ...]:

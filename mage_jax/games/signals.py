@@ -3,22 +3,13 @@
 import dataclasses
 import itertools
 import random
-from collections.abc import Sequence
 
 from mage_jax.errors import unknown
 from mage_jax.games.enumeration import exact_yardsticks
-from mage_jax.games.protocol import (
-    Episode,
-    Game,
-    IllegalAction,
-    Opponent,
-    Outcome,
-    View,
-    Yardsticks,
-)
+from mage_jax.games.protocol import Episode, Game, IllegalAction, Opponent, Outcome, View
 
 DOORS, WORDS = ("left", "middle", "right"), ("red", "green", "blue")
-SPEAKER, LISTENER = 0, 1
+SPEAKER = 0
 _CONVENTIONS = {"-".join(words): words for words in itertools.permutations(WORDS)}
 PARTNERS = tuple(_CONVENTIONS)
 
@@ -34,6 +25,7 @@ class Signals(Game):
     max_turns = 3
     deals = len(DOORS)
     reward_structure = "cooperative"
+    yardsticks = exact_yardsticks
 
     def start(self, seed: int, held_out: bool) -> Episode:
         return _Round(DOORS[seed % len(DOORS)])
@@ -43,11 +35,6 @@ class Signals(Game):
         if name not in _CONVENTIONS:
             raise unknown("partner", name, [*_CONVENTIONS, "random"])
         return _Convention(_CONVENTIONS[name])
-
-    def yardsticks(
-        self, pool: Sequence[tuple[Opponent, float]], episodes: int, redeal: bool
-    ) -> Yardsticks | None:
-        return exact_yardsticks(self, pool, episodes, redeal)
 
 
 @dataclasses.dataclass
