@@ -1,5 +1,8 @@
 """Kuhn poker: three cards, one round of betting, and exact yardsticks."""
 
+import abc
+import functools
+import itertools
 from collections.abc import Sequence
 
 import pyspiel
@@ -24,23 +27,21 @@ _VERBS = {
 }
 
 
-class Kuhn(SpielGame):
-    """Score is chips, and reward is five times that."""
+class KuhnPoker(SpielGame):
+    """Kuhn poker for the `seats` of a subclass, with one card more than that."""
 
-    rules = (
-        "Kuhn poker. Each player antes 1 and holds one card: Jack, Queen or King. "
-        "Say pass to check or fold. Say bet to bet 1 or call. "
-        "If nobody folds, the higher card wins."
-    )
     max_turns = 6
-    deals = len(kuhn_tables.DEALS)
-    exploitability = opponents.exploitability
 
     def __init__(self) -> None:
-        super().__init__(pyspiel.load_game("kuhn_poker"), reward_scale=5.0)
+        super().__init__(pyspiel.load_game("kuhn_poker", {"players": self.seats}), reward_scale=5.0)
         root = self.spiel.new_initial_state()
-        self._dealt = [root.child(first).child(second) for first, second in kuhn_tables.DEALS]
+        deals = itertools.permutations(range(self.seats + 1), self.seats)
+        self._dealt = [functools.reduce(pyspiel.State.child, cards, root) for cards in deals]
         self._views: dict[tuple[int, ...], View] = {}
+
+    @abc.abstractmethod
+    def _events(self, state: pyspiel.State, seat: int) -> tuple[str, ...]:
+        """What `seat` has seen of the hand."""
 
     def start(self, seed: int, held_out: bool) -> SpielEpisode:
         return SpielEpisode(self, self._dealt[seed % len(self._dealt)].clone(), seed)
@@ -50,13 +51,23 @@ class Kuhn(SpielGame):
 
     def view(self, state: pyspiel.State, seat: int) -> View:
         key = (seat, *state.history())
-        view = self._views.get(key)
-        if view is None:
-            anchor = state.information_state_string(seat)
-            view = self._views[key] = View(
-                _events(state, seat), "", self.actions(state, seat), anchor
-            )
-        return view
+        if key not in self._views:
+            events, anchor = self._events(state, seat), state.information_state_string(seat)
+            self._views[key] = View(events, "", self.actions(state, seat), anchor)
+        return self._views[key]
+
+
+class Kuhn(KuhnPoker):
+    """Score is chips, and reward is five times that."""
+
+    rules = (
+        "Kuhn poker. Each player antes 1 and holds one card: Jack, Queen or King. "
+        "Say pass to check or fold. Say bet to bet 1 or call. "
+        "If nobody folds, the higher card wins."
+    )
+    seats = 2
+    deals = len(kuhn_tables.DEALS)
+    exploitability = opponents.exploitability
 
     def opponent(self, name: str) -> Opponent:
         return kuhn_tables.named_table(name)
@@ -92,15 +103,14 @@ class Kuhn(SpielGame):
             return None
         return kuhn_tables.yardsticks(policies, [weight for _, weight in pool], episodes, redeal)
 
-
-def _events(state: pyspiel.State, seat: int) -> tuple[str, ...]:
-    cards, moves = state.history()[:2], state.history()[2:]
-    events = [f"You hold the {_CARDS[cards[seat]]}."]
-    for number, move in enumerate(moves):
-        events.append(f"{'You' if number % 2 == seat else 'They'} {_ACTIONS[move]}.")
-    if state.is_terminal():
-        if moves[-1] == moves[-2]:  # Two passes, or a bet and a call: a showdown.
-            events.append(f"They show the {_CARDS[cards[1 - seat]]}.")
-        chips = state.player_return(seat)
-        events.append(f"You {'win' if chips > 0 else 'lose'} {abs(chips):g}.")
-    return tuple(events)
+    def _events(self, state: pyspiel.State, seat: int) -> tuple[str, ...]:
+        cards, moves = state.history()[:2], state.history()[2:]
+        events = [f"You hold the {_CARDS[cards[seat]]}."]
+        for number, move in enumerate(moves):
+            events.append(f"{'You' if number % 2 == seat else 'They'} {_ACTIONS[move]}.")
+        if state.is_terminal():
+            if moves[-1] == moves[-2]:  # Two passes, or a bet and a call: a showdown.
+                events.append(f"They show the {_CARDS[cards[1 - seat]]}.")
+            chips = state.player_return(seat)
+            events.append(f"You {'win' if chips > 0 else 'lose'} {abs(chips):g}.")
+        return tuple(events)

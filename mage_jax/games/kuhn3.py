@@ -1,19 +1,17 @@
 """Kuhn poker for three, with four cards."""
 
-import itertools
+import math
 import random
 
 import pyspiel
 
 from mage_jax.errors import unknown
 from mage_jax.games.enumeration import exact_yardsticks
-from mage_jax.games.openspiel.base import SpielEpisode, SpielGame
+from mage_jax.games.kuhn import KuhnPoker
 from mage_jax.games.openspiel.opponents import SpielOpponent
-from mage_jax.games.protocol import Opponent, View
+from mage_jax.games.protocol import Opponent
 
 _CARDS = ("Jack", "Queen", "King", "Ace")
-_ACTIONS = ("pass", "bet")
-_DEALS = tuple(itertools.permutations(range(len(_CARDS)), 3))
 _NAMES = ("You", "Left", "Right")  # By how many seats after the viewer's.
 # The lowest card with which each script bets first, and the lowest with which it calls.
 _NEVER = len(_CARDS)
@@ -27,7 +25,7 @@ _SCRIPTS = {
 }
 
 
-class ThreeSeatKuhn(SpielGame):
+class ThreeSeatKuhn(KuhnPoker):
     """Score is chips, and reward is five times that."""
 
     rules = (
@@ -35,33 +33,31 @@ class ThreeSeatKuhn(SpielGame):
         "Queen, King or Ace. Say pass to check or fold. Say bet to bet 1 or call. "
         "The highest card that has not folded wins."
     )
-    max_turns = 6
-    deals = len(_DEALS)
+    seats = 3
+    deals = math.perm(len(_CARDS), seats)
     yardsticks = exact_yardsticks
-
-    def __init__(self) -> None:
-        super().__init__(pyspiel.load_game("kuhn_poker", {"players": 3}), reward_scale=5.0)
-        root = self.spiel.new_initial_state()
-        self._dealt = [root.child(a).child(b).child(c) for a, b, c in _DEALS]
-        self._views: dict[tuple[int, ...], View] = {}
-
-    def start(self, seed: int, held_out: bool) -> SpielEpisode:
-        return SpielEpisode(self, self._dealt[seed % len(_DEALS)].clone(), seed)
-
-    def spell(self, state: pyspiel.State, action: int) -> str:
-        return _ACTIONS[action]
-
-    def view(self, state: pyspiel.State, seat: int) -> View:
-        key = (seat, *state.history())
-        if key not in self._views:
-            anchor = state.information_state_string(seat)
-            self._views[key] = View(_events(state, seat), "", self.actions(state, seat), anchor)
-        return self._views[key]
 
     def opponent(self, name: str) -> Opponent:
         if name not in _SCRIPTS:
             raise unknown("opponent", name, [*_SCRIPTS, "random"])
         return Thresholds(*_SCRIPTS[name])
+
+    def _events(self, state: pyspiel.State, seat: int) -> tuple[str, ...]:
+        cards, moves = state.history()[:3], state.history()[3:]
+        events, folded = [f"You hold the {_CARDS[cards[seat]]}."], set()
+        for number, move in enumerate(moves):
+            mover, facing_bet = number % 3, any(moves[:number])
+            verb = (("check", "bet"), ("fold", "call"))[facing_bet][move]
+            events.append(f"{_NAMES[(mover - seat) % 3]} {verb}{'' if mover == seat else 's'}.")
+            if verb == "fold":
+                folded.add(mover)
+        if state.is_terminal():
+            for place in (1, 2) if len(folded) < 2 else ():
+                if (other := (seat + place) % 3) not in folded:
+                    events.append(f"{_NAMES[place]} shows the {_CARDS[cards[other]]}.")
+            chips = state.player_return(seat)
+            events.append(f"You {'win' if chips > 0 else 'lose'} {abs(chips):g}.")
+        return tuple(events)
 
 
 class Thresholds(SpielOpponent):
@@ -76,21 +72,3 @@ class Thresholds(SpielOpponent):
         history = state.history()
         lowest = self.calls if any(history[3:]) else self.bets
         return int(history[state.current_player()] >= lowest)
-
-
-def _events(state: pyspiel.State, seat: int) -> tuple[str, ...]:
-    cards, moves = state.history()[:3], state.history()[3:]
-    events, folded = [f"You hold the {_CARDS[cards[seat]]}."], set()
-    for number, move in enumerate(moves):
-        mover, facing_bet = number % 3, any(moves[:number])
-        verb = (("check", "bet"), ("fold", "call"))[facing_bet][move]
-        events.append(f"{_NAMES[(mover - seat) % 3]} {verb}{'' if mover == seat else 's'}.")
-        if verb == "fold":
-            folded.add(mover)
-    if state.is_terminal():
-        for place in (1, 2) if len(folded) < 2 else ():
-            if (other := (seat + place) % 3) not in folded:
-                events.append(f"{_NAMES[place]} shows the {_CARDS[cards[other]]}.")
-        chips = state.player_return(seat)
-        events.append(f"You {'win' if chips > 0 else 'lose'} {abs(chips):g}.")
-    return tuple(events)
