@@ -4,7 +4,7 @@ import dataclasses
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from mage_jax.errors import UserError, unknown
+from mage_jax.errors import unknown
 from mage_jax.games.enumeration import exact_yardsticks
 from mage_jax.games.protocol import (
     AdaptiveOpponent,
@@ -15,6 +15,7 @@ from mage_jax.games.protocol import (
     SimultaneousEpisode,
     View,
 )
+from mage_jax.games.tasks import read_count
 
 COOPERATE, DEFECT = ACTIONS = ("cooperate", "defect")
 _POINTS = {
@@ -49,9 +50,8 @@ class PrisonersDilemma(Game):
     yardsticks = exact_yardsticks
 
     def __init__(self, rounds: int = 3) -> None:
-        if type(rounds) is not int or rounds < 1:
-            raise UserError(f"The option rounds must be a whole number from 1: {rounds!r}.")
-        self.rounds, self.max_turns = rounds, rounds + 2
+        self.rounds = read_count("rounds", rounds)
+        self.max_turns = rounds + 2
         self.rules = (
             "In each round, you and they cooperate or defect, unseen. If both cooperate, each gets "
             "3, and if both defect, each gets 1. Otherwise the defector gets 5 and the other 0. "

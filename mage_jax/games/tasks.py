@@ -1,4 +1,4 @@
-"""What the single-agent games share: the held-out split, and checks of options and files."""
+"""What the built-in games share: the held-out split, and checks of options and files."""
 
 import hashlib
 import importlib.util
@@ -47,6 +47,12 @@ def check_integer(option: str, value: object, least: int, most: int) -> int:
         raise UserError(
             f"game.options.{option} must be a whole number from {least} to {most}, not {value!r}."
         )
+    return value
+
+
+def read_count(option: str, value: object) -> int:
+    if type(value) is not int or value < 1:
+        raise UserError(f"The option {option} must be a whole number from 1: {value!r}.")
     return value
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from mage_jax.errors import UserError, origin, unknown
+from mage_jax.games import tasks
 from mage_jax.games.adapters import libraries
 from mage_jax.games.adapters.libraries import SEEDS, GlobalRandom, check_offline, import_library
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
@@ -61,7 +62,7 @@ class GymnasiumGame(Game):
             raise UserError(f"Cannot start '{name}'. {origin(error)}") from error
         self.rules = "\n".join(filter(None, [str(rules) or self._kind.title, self._kind.hint]))
         limit = self._kind.turns if max_turns is None else max_turns
-        self.max_turns = libraries.read_count("max_turns", limit)
+        self.max_turns = tasks.read_count("max_turns", limit)
 
     def start(self, seed: int, held_out: bool) -> Episode:
         return _Episode(self._kind, seed % SEEDS)
@@ -81,10 +82,13 @@ class _Kind(abc.ABC):
     turns: int
     solved = 1.0
     judges_any_text = False
+    _library: Any
+    _name: str
+    _arguments: dict[str, Any]
 
-    @abc.abstractmethod
     def make(self) -> Any:
         """A new environment."""
+        return self._library.make(self._name, **copy.deepcopy(self._arguments))
 
     @abc.abstractmethod
     def parse(self, text: str) -> Any:
@@ -118,9 +122,6 @@ class _Gymnasium(_Kind):
                 self.solved = env.spec.reward_threshold
         self.title = f"The task is {self._name}. Collect as much reward as you can."
         self.hint = self._actions.hint
-
-    def make(self) -> Any:
-        return self._library.make(self._name, **copy.deepcopy(self._arguments))
 
     def parse(self, text: str) -> Any:
         return copy.copy(self._actions.parse(text))
@@ -158,9 +159,6 @@ class _Gem(_Kind):
         self.title = f"The task is {name}."
         self.hint = libraries.shared_passage(openings)
         self.turns = max(getattr(env, "max_turns", None) or 0, _DEFAULT_TURNS)
-
-    def make(self) -> Any:
-        return self._library.make(self._name, **copy.deepcopy(self._arguments))
 
     def parse(self, text: str) -> str:
         return text if "\\boxed" in text or not text else f"\\boxed{{{text}}}"

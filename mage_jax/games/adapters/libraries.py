@@ -146,9 +146,3 @@ def read_arguments(arguments: object) -> dict[str, Any]:
     if not isinstance(arguments, Mapping | None):
         raise UserError(f"The option arguments must be a dictionary: {arguments!r}.")
     return dict(arguments or {})
-
-
-def read_count(option: str, value: object) -> int:
-    if type(value) is not int or value < 1:
-        raise UserError(f"The option {option} must be a whole number from 1: {value!r}.")
-    return value

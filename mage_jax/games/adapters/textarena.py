@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mage_jax.errors import UserError, origin, unknown
+from mage_jax.games import tasks
 from mage_jax.games.adapters import libraries
 from mage_jax.games.adapters.libraries import SEEDS, GlobalRandom, check_offline, import_library
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
@@ -55,13 +56,13 @@ class TextArenaGame(Game):
         check_offline(self.name, registry[self.name].entry_point, allow_network)
         self.may_try_moves = not allow_network  # Each try might be a paid call to a judge.
         self.actions = libraries.read_actions(actions)
-        self.max_turns = libraries.read_count("max_turns", max_turns)
+        self.max_turns = tasks.read_count("max_turns", max_turns)
         self._arguments = libraries.read_arguments(arguments)
         # TextArena's version for training says whether a board makes the earlier ones needless.
         wrappers = registry.get(f"{self.name}-train", registry[self.name]).default_wrappers or ()
         self.replaces_boards = any(each.__name__ in _SHOWING_ONE_BOARD for each in wrappers)
         self.seats = self._first_that_starts(
-            _LIKELIEST_SEATS if seats is None else [libraries.read_count("seats", seats)]
+            _LIKELIEST_SEATS if seats is None else [tasks.read_count("seats", seats)]
         )
         self.passage = ""
         samples = [self.start(seed, False) for seed in range(libraries.SAMPLED_OPENINGS)]

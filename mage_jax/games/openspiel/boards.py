@@ -7,7 +7,7 @@ import pyspiel
 from mage_jax.errors import unknown
 from mage_jax.games.openspiel.base import SpielGame
 from mage_jax.games.openspiel.opponents import FixedOrder, TreeSearch
-from mage_jax.games.protocol import IllegalAction, Opponent, View
+from mage_jax.games.protocol import Opponent, View
 
 # Each seat sees its own marks as X, so that what is learned in one seat holds in the other. The
 # spaces keep a tokenizer from merging neighbouring cells.
@@ -28,17 +28,10 @@ class BoardGame(SpielGame):
         """`moves[a]` spells action a."""
         super().__init__(spiel, reward_scale=10.0)
         self._moves = tuple(moves)
-        self._numbers = {move: number for number, move in enumerate(moves)}
         self._sentences = [[f"{who} play {move}." for move in moves] for who in ("You", "They")]
 
     def spell(self, state: pyspiel.State, action: int) -> str:
         return self._moves[action]
-
-    def parse(self, state: pyspiel.State, text: str) -> int:
-        action = self._numbers.get(text)
-        if action is None or action not in state.legal_actions():
-            raise IllegalAction(text)
-        return action
 
     def view(self, state: pyspiel.State, seat: int) -> View:
         events = [

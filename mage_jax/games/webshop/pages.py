@@ -1,7 +1,6 @@
 """The shop's pages as text. A page is a value, and each of its links holds the next page."""
 
 import dataclasses
-from typing import Protocol
 
 from mage_jax.games.protocol import plain
 from mage_jax.games.webshop.catalogue import Product
@@ -21,28 +20,27 @@ class Link:
     event: str
 
 
-class Page(Protocol):
+class Page:
     def text(self) -> str:
         """Shows each link's label in square brackets."""
+        return ""
 
     def links(self) -> dict[str, Link]:
         """By label, in lower case."""
+        return {}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Home:
+class Home(Page):
     def text(self) -> str:
         return "The search page."
-
-    def links(self) -> dict[str, Link]:
-        return {}
 
 
 _TO_HOME = Link(Home(), "You go back to the search page.")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Results:
+class Results(Page):
     hits: tuple[Product, ...]
     number: int = 1
 
@@ -77,7 +75,7 @@ class Results:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Item:
+class Item(Page):
     """A product's page. `chosen` has the name and value of each option picked so far."""
 
     results: Results
@@ -111,7 +109,7 @@ class Item:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Detail:
+class Detail(Page):
     item: Item
     body: str
 
@@ -124,14 +122,8 @@ class Detail:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Receipt:
+class Receipt(Page):
     item: Item
-
-    def text(self) -> str:
-        return ""
-
-    def links(self) -> dict[str, Link]:
-        return {}
 
 
 def option_labels(product: Product) -> dict[tuple[str, str], str]:
