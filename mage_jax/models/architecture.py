@@ -25,19 +25,6 @@ _UNSUPPORTED_KEYS = (
 
 
 @dataclasses.dataclass(frozen=True)
-class LayerKind:
-    """What may differ between the layers of one model.
-
-    Attributes:
-      window: How many tokens a query sees, with its own; None for all that came before.
-      rope: None if queries and keys are not rotated.
-    """
-
-    window: int | None
-    rope: Rope | None
-
-
-@dataclasses.dataclass(frozen=True)
 class Architecture:
     """The sizes of a model, and the kind of each layer.
 
@@ -74,26 +61,25 @@ class Architecture:
         return FAMILIES[self.family]
 
     @property
-    def kinds(self) -> tuple[LayerKind, ...]:
-        """The kind of each layer."""
-        return tuple(self._kind(layer) for layer in range(self.layers))
+    def windows(self) -> tuple[int | None, ...]:
+        """How many tokens a query of each layer sees, with its own; None for all before it."""
+        return tuple(self.window if n in self.sliding_layers else None for n in range(self.layers))
 
     @property
-    def windows(self) -> tuple[int | None, ...]:
-        """The window of each layer."""
-        return tuple(kind.window for kind in self.kinds)
+    def ropes(self) -> tuple[Rope | None, ...]:
+        """The rotary settings of each layer; None where queries and keys are not rotated."""
+        usual = Rope(self.rope_theta, self.rope_scaling)
+        special = dict.fromkeys(self.sliding_layers, self.sliding_rope or usual)
+        return tuple(
+            None if layer in self.unrotated_layers else special.get(layer, usual)
+            for layer in range(self.layers)
+        )
 
     @property
     def layer_parameters(self) -> int:
         """The weights in the matrices of all layers."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         return self.layers * self.width * (attention + 3 * self.mlp_width)
-
-    def _kind(self, layer: int) -> LayerKind:
-        window, rope = None, Rope(self.rope_theta, self.rope_scaling)
-        if layer in self.sliding_layers:
-            window, rope = self.window, self.sliding_rope or rope
-        return LayerKind(window, None if layer in self.unrotated_layers else rope)
 
 
 def _qwen3(layers: int, width: int, mlp_width: int, heads: int) -> Architecture:

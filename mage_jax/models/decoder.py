@@ -216,7 +216,7 @@ class Decoder(nn.Module):
 
 def _rotations(architecture: Architecture, positions: jax.Array) -> list[Rotation]:
     """The angles of `positions` [B, T], computed once for all layers that share them."""
-    ropes = dict.fromkeys(kind.rope for kind in architecture.kinds)
+    ropes = dict.fromkeys(architecture.ropes)
     return [_rotation(rope, architecture.head_size, positions) for rope in ropes]
 
 
@@ -224,9 +224,8 @@ def _rotation_of_layer(
     architecture: Architecture, choices: list[Rotation], layer: jax.Array
 ) -> Rotation:
     """The one of `choices`, as `_rotations` gives them, that `layer` uses."""
-    ropes = [kind.rope for kind in architecture.kinds]
-    distinct = list(dict.fromkeys(ropes))
-    which = jnp.array([distinct.index(rope) for rope in ropes])[layer]
+    distinct = list(dict.fromkeys(architecture.ropes))
+    which = jnp.array([distinct.index(rope) for rope in architecture.ropes])[layer]
     return jax.tree.map(lambda *cases: jax.lax.select_n(which, *cases), *choices)
 
 
