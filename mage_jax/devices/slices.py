@@ -40,10 +40,18 @@ def chip_bytes(name: str) -> int:
 def describe(name: str) -> tuple[list[jax.Device], list[jax.Device]]:
     """All the chips of the slice called `name`, and those of one host."""
     generation, chips = _parse(name)
+    if not importlib.util.find_spec("libtpu"):
+        raise UserError("plan needs the TPU compiler: pip install 'mage-jax[tpu]'")
     chips_per_host = chips if generation.cores == 1 and chips <= 8 else 4
     # Without hardware the compiler takes no part of a slice, so a host is described by itself.
     devices, host = (
-        _describe(generation, each, chips_per_host) for each in (chips, chips_per_host)
+        topologies.get_topology_desc(
+            f"{generation.compiler_name}:{generation.shapes[each]}",
+            "tpu",
+            chip_config_name="megacore" if generation.cores == 2 else "default",
+            chips_per_host_bounds={1: (1, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}[chips_per_host],
+        ).devices
+        for each in (chips, chips_per_host)
     )
     return devices, host
 
@@ -60,14 +68,3 @@ def _parse(name: str) -> tuple[_Generation, int]:
     if int(match[2]) not in sizes:
         raise UserError(f"Unknown topology '{name}'. The sizes of {match[1]} are {list(sizes)}.")
     return generation, sizes[int(match[2])]
-
-
-def _describe(generation: _Generation, chips: int, chips_per_host: int) -> list[jax.Device]:
-    if not importlib.util.find_spec("libtpu"):
-        raise UserError("plan needs the TPU compiler: pip install 'mage-jax[tpu]'")
-    return topologies.get_topology_desc(
-        f"{generation.compiler_name}:{generation.shapes[chips]}",
-        "tpu",
-        chip_config_name="megacore" if generation.cores == 2 else "default",
-        chips_per_host_bounds={1: (1, 1, 1), 4: (2, 2, 1), 8: (2, 4, 1)}[chips_per_host],
-    ).devices

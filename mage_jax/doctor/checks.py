@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import time
+import timeit
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -257,12 +258,7 @@ def _figure(name: str, value: float) -> str:
 
 def _best_seconds(work: Callable[[], Any]) -> float:
     """The least time of a few calls of `work`, which has been compiled."""
-    times = []
-    for _ in range(_REPEATS):
-        started = time.perf_counter()
-        jax.block_until_ready(work())
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return min(timeit.repeat(lambda: jax.block_until_ready(work()), number=1, repeat=_REPEATS))
 
 
 def _numbered(width: int) -> Any:

@@ -67,11 +67,8 @@ def _for_trial(settings: Settings) -> Settings:
 
 def _check_kernels(placement: Placement) -> str:
     sampler = placement.sampler
-    try:
-        errors = kernels.compare_learner(placement), kernels.compare_prefill(sampler)
-        worst = max(*errors, kernels.compare_decode(sampler))
-    except kernels.KernelFault as fault:
-        raise Unhealthy(str(fault)) from fault
+    errors = kernels.compare_learner(placement), kernels.compare_prefill(sampler)
+    worst = max(*errors, kernels.compare_decode(sampler))
     return f"the learner, prefill and decoding are within {worst:.2g} of plain attention"
 
 
@@ -100,7 +97,7 @@ def _on_all_hosts(name: str, check: Callable[[], str]) -> Check:
     logging.getLogger(__name__).info("Checking: %s", name)
     try:
         result = Check(name, True, check())
-    except Unhealthy as finding:
+    except (Unhealthy, kernels.KernelFault) as finding:
         result = Check(name, False, str(finding))
     except Exception as error:  # A broken driver or kernel may raise anything.
         result = Check(name, False, f"{type(error).__name__}: {error}".partition("\n")[0])
