@@ -231,8 +231,4 @@ def _search(weights: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array
     reached = possible & (before <= target[..., None])
     last = jnp.where(reached, jnp.arange(weights.shape[-1]), 0).max(axis=-1)
     index = jnp.maximum(last, possible.argmax(axis=-1))
-    return index, target - _take(before, index)
-
-
-def _take(values: jax.Array, index: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(values, index[..., None], axis=-1)[..., 0]
+    return index, target - jnp.take_along_axis(before, index[..., None], axis=-1)[..., 0]

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -87,7 +86,7 @@ class Sampler:
 
     def __init__(self, spec: SamplerSpec, writable: np.ndarray, codec: Codec) -> None:
         self._codec = codec
-        self._devices = [_allocate(each, writable) for each in spec.replicas]
+        self._devices = [Device(each, writable) for each in spec.replicas]
         self.rows = spec.shapes.rows * len(self._devices)
 
     def serving(
@@ -105,15 +104,6 @@ class Sampler:
                 for each in self._devices
             ]
         )
-
-
-def _allocate(spec: SamplerSpec, writable: np.ndarray) -> Device:
-    layout = spec.cache_layout
-    return Device(
-        spec,
-        jax.device_put(writable, sharding.replicated(spec.decoder.mesh)),
-        jnp.zeros(layout.shape, layout.dtype, device=layout.sharding),
-    )
 
 
 def _views(policies: Mapping[str, Variables], mesh: Mesh) -> dict[str, Variables]:

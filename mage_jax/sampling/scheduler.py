@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mage_jax.errors import Diverged
@@ -43,13 +44,13 @@ class Usage:
     used_slots: int = 0
 
 
-@dataclasses.dataclass
 class Device:
     """What outlasts any one set of weights. Each program takes the cache and gives it back."""
 
-    spec: programs.SamplerSpec
-    writable: jax.Array
-    cache: jax.Array
+    def __init__(self, spec: programs.SamplerSpec, writable: np.ndarray) -> None:
+        self.spec, layout = spec, spec.cache_layout
+        self.writable = jax.device_put(writable, sharding.replicated(spec.decoder.mesh))
+        self.cache = jnp.zeros(layout.shape, layout.dtype, device=layout.sharding)
 
 
 class Scheduler:
