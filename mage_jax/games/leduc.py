@@ -53,11 +53,11 @@ class Leduc(SpielGame):
     def opponent(self, name: str) -> Opponent:
         family, _, argument = name.partition(":")
         if name in _SCRIPTS:
-            return Thresholds.parse(_SCRIPTS[name])
+            return Thresholds(_SCRIPTS[name])
         if name == "equilibrium":
             return Equilibrium()
         if family == "thresholds":
-            return Thresholds.parse(argument)
+            return Thresholds(argument)
         known = [*_SCRIPTS, "equilibrium", "random", "thresholds:3/2/4/3/0.1"]
         raise unknown("Leduc poker opponent", name, known)
 
@@ -88,25 +88,22 @@ class Thresholds(SpielOpponent):
       bluff: The probability that it plays a weaker hand, for one move, as one worth a raise.
     """
 
-    def __init__(self, raises: tuple[int, int], calls: tuple[int, int], bluff: float) -> None:
-        self.raises, self.calls, self.bluff = raises, calls, bluff
-        self.deterministic = bluff == 0
-
-    @classmethod
-    def parse(cls, argument: str) -> "Thresholds":
+    def __init__(self, argument: str) -> None:
         """The opponent `thresholds:argument`."""
         *strengths, last = argument.split("/")
         try:
             raise_first, call_first, raise_second, call_second = map(int, strengths)
-            bluff = float(last)
-            if all(1 <= int(strength) <= 5 for strength in strengths) and 0 <= bluff <= 1:
-                return cls((raise_first, raise_second), (call_first, call_second), bluff)
+            self.bluff = float(last)
+            valid = all(1 <= int(strength) <= 5 for strength in strengths) and 0 <= self.bluff <= 1
         except ValueError:
-            pass
-        raise UserError(
-            f"'thresholds:{argument}' needs four strengths from 1 to 5 and a probability of "
-            "bluffing, as in 'thresholds:3/2/4/3/0.1'."
-        )
+            valid = False
+        if not valid:
+            raise UserError(
+                f"'thresholds:{argument}' needs four strengths from 1 to 5 and a probability of "
+                "bluffing, as in 'thresholds:3/2/4/3/0.1'."
+            )
+        self.raises, self.calls = (raise_first, raise_second), (call_first, call_second)
+        self.deterministic = self.bluff == 0
 
     def choose(self, state: pyspiel.State, rng: random.Random) -> int:
         return self._play(state, bluffing=bool(self.bluff) and rng.random() < self.bluff)

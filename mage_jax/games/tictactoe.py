@@ -39,9 +39,9 @@ class TicTacToe(BoardGame):
         if name == "perfect":
             return Perfect()
         if family == "mcts":
-            return TreeSearch.parse(argument)
+            return TreeSearch(argument)
         if family == "order":
-            return FixedOrder.parse(argument, digits="012345678")
+            return FixedOrder(argument, digits="012345678")
         known = ["mcts:N", "order:402681357", "perfect", "random"]
         raise unknown("tic-tac-toe opponent", name, known)
 

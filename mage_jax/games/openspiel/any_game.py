@@ -15,7 +15,8 @@ import pyspiel
 from mage_jax.errors import UserError, unknown
 from mage_jax.games.openspiel.base import SpielEpisode, SpielGame
 from mage_jax.games.openspiel.opponents import TreeSearch
-from mage_jax.games.protocol import IllegalAction, Opponent, View, plain
+from mage_jax.games.protocol import Opponent, View, plain
+from mage_jax.games.tasks import read_count
 
 _Type = pyspiel.GameType
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -49,8 +50,8 @@ class AnySpielGame(SpielGame):
         extreme = max(abs(spiel.min_utility()), abs(spiel.max_utility()))
         super().__init__(spiel, reward_scale=10 / (extreme or 1))
         kind = spiel.get_type()
-        if max_turns is not None and (type(max_turns) is not int or max_turns < 1):
-            raise UserError(f"The option max_turns must be a whole number from 1: {max_turns!r}.")
+        if max_turns is not None:
+            read_count("max_turns", max_turns)
         self.max_turns = max_turns or spiel.max_game_length()
         self.rules = str(rules) or f"The game is {native.long_name}. Play one of the legal moves."
         self.perfect_information = kind.information == _Type.Information.PERFECT_INFORMATION
@@ -69,12 +70,6 @@ class AnySpielGame(SpielGame):
 
     def spell(self, state: pyspiel.State, action: int) -> str:
         return _spellings(state)[action]
-
-    def parse(self, state: pyspiel.State, text: str) -> int:
-        for action, spelling in _spellings(state).items():
-            if spelling == text:
-                return action
-        raise IllegalAction(text)
 
     def actions(self, state: pyspiel.State, seat: int) -> tuple[str, ...]:
         return tuple(_spellings(state).values()) if state.current_player() == seat else ()
@@ -104,7 +99,7 @@ class AnySpielGame(SpielGame):
                 f"'{name}' would see what {self.spiel.get_type().long_name} hides from a player. "
                 "Use 'random' or an opponent of your own."
             )
-        return TreeSearch.parse(argument)
+        return TreeSearch(argument)
 
 
 class _NarratedEpisode(SpielEpisode):

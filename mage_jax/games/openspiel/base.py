@@ -39,10 +39,10 @@ class SpielGame(Game):
 
     def parse(self, state: pyspiel.State, text: str) -> int:
         """The legal action that is spelt `text`, or `IllegalAction`."""
-        for action in state.legal_actions():
-            if self.spell(state, action) == text:
-                return action
-        raise IllegalAction(text)
+        texts = self.actions(state, state.current_player())
+        if text not in texts:
+            raise IllegalAction(text)
+        return state.legal_actions()[texts.index(text)]
 
     def actions(self, state: pyspiel.State, seat: int) -> tuple[str, ...]:
         """The texts of the legal actions: none unless `seat` is to move."""

@@ -60,7 +60,7 @@ class ConnectFour(BoardGame):
     def opponent(self, name: str) -> Opponent:
         family, _, argument = name.partition(":")
         if family == "mcts":
-            return TreeSearch.parse(argument)
+            return TreeSearch(argument)
         if family == "order":
-            return FixedOrder.parse(argument, digits=_CONNECT_FOUR_COLUMNS)
+            return FixedOrder(argument, digits=_CONNECT_FOUR_COLUMNS)
         raise unknown("Connect Four opponent", name, ["mcts:N", "order:4352617", "random"])

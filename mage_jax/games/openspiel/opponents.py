@@ -36,18 +36,14 @@ class TreeSearch(SpielOpponent):
     It searches the true state, so it is fair only in games of perfect information.
     """
 
-    def __init__(self, simulations: int) -> None:
-        self.simulations = simulations
-
-    @classmethod
-    def parse(cls, argument: str) -> "TreeSearch":
+    def __init__(self, argument: str) -> None:
         """The opponent `mcts:argument`."""
         # The first simulation only visits the root, which leaves no move to pick.
         if not argument.isdecimal() or not 2 <= int(argument) <= 1_000_000:
             raise UserError(
                 f"'mcts:{argument}' needs from 2 to 1000000 simulations, as in 'mcts:100'."
             )
-        return cls(int(argument))
+        self.simulations = int(argument)
 
     def choose(self, state: pyspiel.State, rng: random.Random) -> int:
         # A bot carries its random stream from move to move, so each move gets a new one.
@@ -69,15 +65,11 @@ class FixedOrder(SpielOpponent):
 
     deterministic = True
 
-    def __init__(self, order: Sequence[int]) -> None:
-        self.order = tuple(order)
-
-    @classmethod
-    def parse(cls, argument: str, digits: str) -> "FixedOrder":
+    def __init__(self, argument: str, digits: str) -> None:
         """The opponent `order:argument`, where `digits[a]` stands for action a."""
         if sorted(argument) != sorted(digits):
             raise UserError(f"'order:{argument}' must hold each of the digits {digits} once.")
-        return cls([digits.index(digit) for digit in argument])
+        self.order = tuple(digits.index(digit) for digit in argument)
 
     def choose(self, state: pyspiel.State, rng: random.Random) -> int:
         legal = state.legal_actions()
