@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from etils import epath
 from ml_collections import ConfigDict
 
 from mage_jax.config import mixture
@@ -52,8 +51,12 @@ def evaluate(
     """
     if step is not None and workdir is None:
         raise UserError("A step names a checkpoint, so it needs a work directory.")
-    file = None if transcripts is None else _new_file(transcripts)
-    agent = AGENT if policy is None else _parse_policy(policy)
+    file = None if transcripts is None else storage.resolve(transcripts)
+    if file and file.exists():
+        raise UserError(f"{file} exists already. Choose a new file for the transcripts.")
+    agent = AGENT if policy is None else parse_contestant(policy)
+    if policy is not None and not isinstance(agent, Endpoint):
+        agent = Script(policy)
     session = open_session(config, workdir)
     opponents = (evaluated_opponents(each) for each in mixture.split(session.settings).values())
     contestants = [agent, *itertools.chain.from_iterable(opponents)]
@@ -72,18 +75,6 @@ def evaluate(
 
     with session.runner() as runner:
         return score_agent(session, runner, trained, agent, record=record)
-
-
-def _parse_policy(name: str) -> Contestant:
-    """A model behind an API, or else a script."""
-    named = parse_contestant(name)
-    return named if isinstance(named, Endpoint) else Script(name)
-
-
-def _new_file(location: str | os.PathLike) -> epath.Path:
-    if (file := storage.resolve(location)).exists():
-        raise UserError(f"{file} exists already. Choose a new file for the transcripts.")
-    return file
 
 
 def score_agent(

@@ -18,7 +18,7 @@ from rich.table import Table
 
 from mage_jax.config import mixture
 from mage_jax.credit import Credit
-from mage_jax.devices import roofline
+from mage_jax.devices import costs
 from mage_jax.errors import UserError
 from mage_jax.learning.gradient import LearnerSpec
 from mage_jax.rollout.endpoints import ApiUsage
@@ -132,7 +132,7 @@ def update_flops(row: Mapping[str, float], spec: LearnerSpec) -> float:
 
 def speed_metrics(row: Mapping[str, float], spec: LearnerSpec) -> dict[str, float]:
     rate = update_flops(row, spec) / row["time/update"]
-    peak = roofline.peak_of(spec.decoder.mesh.devices.flat[0].device_kind)
+    peak = costs.peak_of(spec.decoder.mesh.devices.flat[0].device_kind)
     tokens = row["tokens/prompt"] + row["tokens/response"]
     return {
         "speed/tokens_per_second": tokens / row["time/step"],

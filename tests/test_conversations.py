@@ -8,7 +8,7 @@ import pytest
 from etils import epath
 
 from mage_jax import UserError
-from mage_jax.models.tokenizer_files import read_chat
+from mage_jax.models.spec import read_chat
 from mage_jax.session.conversations import read_chat_file, read_transcripts
 from mage_jax.tokens.codec import Codec
 from mage_jax.workdir.layout import Workdir
@@ -52,8 +52,8 @@ def learned(folder, row, template=PLAIN, thinking=True):
     tokenizer.add_tokens(["<think>", "</think>"])
     codec = Codec(read_chat(model_folder(folder, tokenizer, template), thinking))
     (folder / "chat.jsonl").write_text(json.dumps(row))
-    (line,) = read_chat_file(epath.Path(folder / "chat.jsonl"))
-    examples = [codec.encode_example(*lesson) for lesson in line.lessons]
+    ((_, lessons),) = read_chat_file(epath.Path(folder / "chat.jsonl"))
+    examples = [codec.encode_example(*lesson) for lesson in lessons]
     assert all(tokens[-1] == codec.stop_tokens[0] for _, tokens in examples)
     return [tuple(map(codec.decode, example)) for example in examples]
 
@@ -171,6 +171,6 @@ def test_a_control_token_in_a_transcript_stays_text(tmp_path, run, system, has_m
         turn["messages"] = [{"role": role, "content": text} for role, text in messages]
     (tmp_path / "transcripts").mkdir()
     (tmp_path / "transcripts/step_1.jsonl").write_text(json.dumps({"turns": [turn]}))
-    (line,) = read_transcripts(Workdir(tmp_path))
-    ((conversation, _),) = line.lessons
+    ((_, lessons),) = read_transcripts(Workdir(tmp_path))
+    ((conversation, _),) = lessons
     assert [(each.role, each.text) for each in conversation.messages] == messages

@@ -126,7 +126,7 @@ def test_help_and_a_typo_are_answered_without_importing_jax(arguments, status):
     result = subprocess.run(command, capture_output=True, text=True)
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == status
-    assert "mage_jax.cli.arguments" in loaded and not HEAVY & loaded
+    assert "mage_jax.cli.main" in loaded and not HEAVY & loaded
 
 
 @pytest.mark.parametrize("name", mage_jax.__all__)

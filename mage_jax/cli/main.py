@@ -1,5 +1,9 @@
-"""Runs a subcommand, and turns its failures into a message and an exit status."""
+"""The command line: its grammar, and its failures as a message and an exit status.
 
+It imports nothing heavy, so that `--help` answers at once.
+"""
+
+import argparse
 import importlib
 import io
 import logging
@@ -10,7 +14,6 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from mage_jax.cli import arguments
 from mage_jax.devices.machine import keep_freed_memory
 from mage_jax.errors import RunError, Stopped, UserError
 
@@ -19,6 +22,9 @@ _OUT_OF_MEMORY = (
     " learner.rows_per_device or learner.logit_chunk; LoRA (model.lora_rank) saves the most."
     " 'mage-jax plan' shows where the memory goes."
 )
+_OVERRIDE = "--config."
+_OVERRIDE_HELP = "Override a config field with --config.SECTION.FIELD=VALUE."
+_WITHOUT_CONFIG = ("report", "export")
 
 
 def main() -> NoReturn:
@@ -41,7 +47,7 @@ def run(argv: Sequence[str]) -> int:
     """Returns 0, 1 for a failure, 2 for a user's mistake, or 128 plus a signal's number."""
     _log_to_stderr()
     try:
-        flags = arguments.parse(argv)
+        flags = parse(argv)
         getattr(importlib.import_module("mage_jax.cli.commands"), f"run_{flags.command}")(flags)
     except UserError as error:
         return _fail(str(error), 2)
@@ -87,3 +93,117 @@ def _log_to_stderr() -> None:
         log.addHandler(_CurrentStderr())
         log.setLevel(logging.INFO)
         log.propagate = False
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See '{self.prog} --help'.")
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The flags, with the `--config.a.b=value` ones gathered in `overrides`."""
+    overrides, others = {}, []
+    for argument in arguments:
+        if not argument.startswith(_OVERRIDE):
+            others.append(argument)
+            continue
+        name, equals, value = argument.removeprefix(_OVERRIDE).partition("=")
+        if not equals:
+            raise UserError(f"Write {argument}=VALUE, with '=' and no space.")
+        overrides[name] = value
+    flags = _make_parser().parse_args(others, argparse.Namespace(overrides=overrides))
+    if overrides and flags.command in _WITHOUT_CONFIG:
+        raise UserError(f"'{flags.command}' takes a run as it is, so leave out {_OVERRIDE}…")
+    if flags.command in ("eval", "prompts") and flags.workdir is None and flags.config is None:
+        raise UserError(f"Give '{flags.command}' a --workdir, a --config or both.")
+    return flags
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="mage-jax", description="Train language agents that adapt.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, job: str) -> argparse.ArgumentParser:
+        epilog = None if name in _WITHOUT_CONFIG else _OVERRIDE_HELP
+        return commands.add_parser(
+            name, help=job, description=job, epilog=epilog, allow_abbrev=False
+        )
+
+    config = "a preset's name or a Python file, with an optional :argument"
+    workdir = "the run's folder or gs:// URL"
+    as_json = "print only JSON on standard output"
+
+    train = command("train", "Train. The same command resumes, and a higher steps extends the run.")
+    train.add_argument("--config", help=f"{config} (default: the run's own, or kuhn_tiny)")
+    train.add_argument("--workdir", required=True, help=workdir)
+    _add_hosts(train)
+
+    score = command("eval", "Score a run, an untrained model or a scripted policy.")
+    score.add_argument("--workdir", help=f"{workdir}; without it, the model is untrained")
+    score.add_argument("--config", help=f"{config} (default: the run's own)")
+    which = score.add_mutually_exclusive_group()
+    which.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
+    which.add_argument(
+        "--policy", help="a scripted policy, such as random or always_bet, or api:MODEL"
+    )
+    score.add_argument("--transcripts", metavar="FILE", help="save the games to this new file")
+    score.add_argument("--json", action="store_true", help=as_json)
+
+    prompts = command("prompts", "Print the exact prompts of one meta-episode of random play.")
+    prompts.add_argument("--workdir", help=workdir)
+    prompts.add_argument("--config", help=f"{config} (default: the run's own)")
+
+    league = command(
+        "league", "Play the agent, its snapshots and its opponents against each other."
+    )
+    league.add_argument("--workdir", required=True, help=workdir)
+    league.add_argument(
+        "--tasks", type=int, default=64, help="for each pair and seat (default: 64)"
+    )
+    league.add_argument("--json", action="store_true", help=as_json)
+
+    report = command("report", "Write one HTML page about a run, or one that compares several.")
+    report.add_argument("workdirs", nargs="+", metavar="WORKDIR", help=workdir)
+    report.add_argument(
+        "--to", metavar="FILE", help="default: report.html, in a single run's folder"
+    )
+
+    play = command("play", "Play against the agent in the terminal, or watch it.")
+    play.add_argument("--workdir", required=True, help=workdir)
+    play.add_argument("--opponent", help="watch the agent play this opponent in your place")
+    play.add_argument("--episodes", type=int, help="how many to play (default: as in training)")
+    play.add_argument("--seat", type=int, default=0, help="yours (default: 0)")
+    play.add_argument("--seed", type=int, help="decides the deals (default: new ones each time)")
+
+    for each in (score, prompts, league, play):
+        each.add_argument("--game", metavar="LABEL", help="only this game of game.mixture")
+
+    export = command("export", "Write the agent as a Hugging Face model folder.")
+    export.add_argument("--workdir", required=True, help=workdir)
+    export.add_argument("--to", required=True, metavar="DIR", help="a new or empty folder")
+    export.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
+    export.add_argument("--adapter", action="store_true", help="keep LoRA as a PEFT adapter")
+
+    plan = command("plan", "Compile a config for TPUs or GPUs, without any, and see if it fits.")
+    plan.add_argument("--config", required=True, help=config)
+    plan.add_argument(
+        "--topology", required=True, help="a TPU slice or cards, such as v6e-16, l4 or h100x8"
+    )
+    plan.add_argument("--json", action="store_true", help=as_json)
+
+    doctor = command("doctor", "Check that this machine or pod can train, and measure its speed.")
+    doctor.add_argument("--config", help=f"{config} (default: gpu_debug, or kuhn_tiny on a CPU)")
+    doctor.add_argument(
+        "--workdir", default=".", help="the folder or gs:// URL to try a checkpoint in (default: .)"
+    )
+    doctor.add_argument("--json", action="store_true", help=as_json)
+    _add_hosts(doctor)
+    return parser
+
+
+def _add_hosts(command: argparse.ArgumentParser) -> None:
+    many = command.add_argument_group("many hosts")
+    many.add_argument("--tpu-pod", action="store_true", help="join this Cloud TPU slice's workers")
+    many.add_argument("--coordinator", metavar="ADDRESS:PORT", help="where host 0 listens")
+    many.add_argument("--hosts", type=int, help="how many hosts there are")
+    many.add_argument("--host-id", type=int, help="which of them this is, from 0")

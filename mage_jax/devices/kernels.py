@@ -15,7 +15,7 @@ from mage_jax.devices.placement import Placement
 from mage_jax.devices.startup import protect_chips
 from mage_jax.models import attention, sharding
 from mage_jax.models.decoder import Decoder
-from mage_jax.sampling.cache import Gathered, Queries
+from mage_jax.sampling.cache import CacheBackend, Queries
 from mage_jax.sampling.programs import SamplerSpec
 
 _LOG = logging.getLogger(__name__)
@@ -45,8 +45,8 @@ def with_sound_kernels(placement: Placement, training: bool) -> Placement:
         learner = dataclasses.replace(learner, attention=attention.NO_KERNEL)
     if _is_faulty(compare_prefill, sampler, "attention in blocks"):
         sampler = dataclasses.replace(sampler, attention=attention.NO_KERNEL)
-    if sampler.backend.in_place and _is_faulty(compare_decode, sampler, Gathered.name):
-        sampler = dataclasses.replace(sampler, backend=Gathered())
+    if sampler.backend.in_place and _is_faulty(compare_decode, sampler, CacheBackend.name):
+        sampler = dataclasses.replace(sampler, backend=CacheBackend())
     return dataclasses.replace(placement, learner=learner, sampler=sampler)
 
 

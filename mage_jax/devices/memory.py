@@ -14,9 +14,9 @@ from rich.console import Group
 from rich.table import Table
 
 from mage_jax.config.settings import Settings
-from mage_jax.devices import lowering
+from mage_jax.devices import costs
+from mage_jax.devices.costs import Estimate, device_bytes
 from mage_jax.devices.placement import Placement
-from mage_jax.devices.roofline import Estimate, device_bytes
 from mage_jax.devices.startup import caching_programs
 from mage_jax.errors import UserError
 from mage_jax.learning import update
@@ -108,11 +108,11 @@ class Plan:
 def make_plan(settings: Settings, placement: Placement, limit_bytes: int) -> Plan:
     """Compiles every program of `placement`, and adds up its memory."""
     sampler, shapes = placement.sampler, placement.sampler.shapes
-    policy = lowering.policy_layout(sampler.decoder)
+    policy = costs.policy_layout(sampler.decoder)
     pool = parse_pool(settings.population.opponents)
     population = settings.population
     snapshots = min(population.active_snapshots, population.capacity) if SNAPSHOTS in pool else 0
-    decoding = lowering.decoding_layout(sampler)
+    decoding = costs.decoding_layout(sampler)
     # Where decoding takes its layers one by one, they are a second copy.
     held = {
         name: device_bytes(tree) + ("layers" not in decoding[name]) * device_bytes(tree["layers"])
@@ -120,14 +120,14 @@ def make_plan(settings: Settings, placement: Placement, limit_bytes: int) -> Pla
     }
     resident = {
         "training state": device_bytes(update.state_layout(placement.learner, settings.optimizer)),
-        "starting model": device_bytes(lowering.constants_layout(placement).starting),
+        "starting model": device_bytes(costs.constants_layout(placement).starting),
         "sampler's weights": sum(held.values()),
         "opponents' weights": snapshots * held[placement.learner.collection]
         + len(outsiders(settings)) * held["params"],
         "KV cache": device_bytes(sampler.cache_layout),
     }
     temporaries, seconds = {}, {}
-    for name, lowered in lowering.lower_all(settings, placement).items():
+    for name, lowered in costs.lower_all(settings, placement).items():
         with caching_programs() if name == "update" else contextlib.nullcontext():
             temporaries[name], seconds[name] = _compile(lowered)
     return Plan(limit_bytes, resident, temporaries, seconds, shapes.full_rows * placement.samplers)

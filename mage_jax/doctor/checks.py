@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mage_jax.config.settings import Settings
-from mage_jax.devices import hosts, machine, roofline
+from mage_jax.devices import costs, hosts, machine
 from mage_jax.devices.placement import Placement
 from mage_jax.errors import RunError
 from mage_jax.learning import batches, update
@@ -105,7 +105,7 @@ def check_devices(measured: dict[str, float]) -> str:
     large = jnp.ones(2**24 if on_cpu else 2**28, jnp.float32, device=local[0])
     rate = 2 * large.nbytes / _best_seconds(lambda: large + 1)
     measured["memory_gigabytes_per_second"] = rate / 1e9
-    measured["memory_bandwidth_utilisation"] = rate / roofline.peak_of(kind).bytes_per_second
+    measured["memory_bandwidth_utilisation"] = rate / costs.peak_of(kind).bytes_per_second
     return f"{len(jax.devices())} × {kind}, on {jax.process_count()} host(s)"
 
 
@@ -173,7 +173,7 @@ class Trial:
             settings, ModelFiles(settings.model.source), self._codec, placement
         )
         self._weights.writable[:] = True
-        self._peak = roofline.peak_of(jax.local_devices()[0].device_kind)
+        self._peak = costs.peak_of(jax.local_devices()[0].device_kind)
         rate = _ADAPTER_RATE if settings.model.lora_rank else _FULL_RATE
         self._rates = Rates(_SGD_RATE if settings.optimizer.name == "sgd" else rate, 0.0)
 
@@ -236,7 +236,7 @@ class Trial:
             times.append(time.perf_counter() - started)
 
         steps = max(new - 1, 1) / times[-1]
-        rate = steps * roofline.decode_bytes(spec, count * (length - new // 2))
+        rate = steps * costs.decode_bytes(spec, count * (length - new // 2))
         self._measured["prefill_tokens_per_second"] = size[0] * size[1] / times[0]
         self._measured["decode_tokens_per_second"] = len(prompts) * steps
         self._measured["decode_gigabytes_per_second"] = rate / 1e9

@@ -206,7 +206,7 @@ def cache_folder() -> Path:
     return paths.local(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mage_jax"
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path | epath.Path) -> dict[str, Any]:
     try:
         contents = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

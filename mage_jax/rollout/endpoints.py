@@ -226,22 +226,18 @@ class Endpoints:
             text = read_content(message.get("content"))
         except (LookupError, TypeError, AttributeError, UserError):
             raise _Failure(f"the answer is no chat completion: {completion}") from None
-        tokens = self._count(completion.get("usage"))
-        if (error := completion.get("error") or choice.get("error")) or finish in _FAILED_FINISHES:
-            raise _Failure(f"it finished with {finish!r}: {error or 'no cause given'}")
-        if self._settings.token_budget and not tokens:
-            raise _stop(request, "the server counts no tokens, so api.token_budget cannot hold.")
-        text = _without_key(text).encode(errors="replace").decode()
-        return ChatResponse(text, finish in _CUT_OFF_FINISHES)
-
-    def _count(self, usage: Any) -> int:
-        counted = usage if isinstance(usage, dict) else {}
-        counts = (counted.get("prompt_tokens"), counted.get("completion_tokens"))
+        usage = completion["usage"] if isinstance(completion.get("usage"), dict) else {}
+        counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"))
         tokens = [count if isinstance(count, int) else 0 for count in counts]
         with self._lock:
             self._unreported += ApiUsage(1, *tokens)
             self._tokens += sum(tokens)
-        return sum(tokens)
+        if (error := completion.get("error") or choice.get("error")) or finish in _FAILED_FINISHES:
+            raise _Failure(f"it finished with {finish!r}: {error or 'no cause given'}")
+        if self._settings.token_budget and not any(tokens):
+            raise _stop(request, "the server counts no tokens, so api.token_budget cannot hold.")
+        text = _without_key(text).encode(errors="replace").decode()
+        return ChatResponse(text, finish in _CUT_OFF_FINISHES)
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float | None:

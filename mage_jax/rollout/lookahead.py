@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeVar
 
 from mage_jax import seeds
 from mage_jax.rollout.models import ChatRequest, ChatResponse, Playing, wait_for
@@ -40,7 +40,7 @@ def digest(request: Request | ChatRequest) -> int:
 
 async def replaying(playing: Playing[T], answers: Answers) -> T:
     """`playing`, which now asks only for what `answers` lacks."""
-    answer = None
+    answer: Any = None
     with contextlib.closing(playing):
         while True:
             try:
@@ -50,12 +50,8 @@ async def replaying(playing: Playing[T], answers: Answers) -> T:
             answer = None if isinstance(request, Future) else answers.get(digest(request))
             if answer is None:
                 answer = await wait_for(request)
-            elif isinstance(request, Request) and _is_unfinished(answer, request):
+            elif isinstance(request, Request) and len(answer.ends) < len(request.segments):
                 answer = await wait_for(dataclasses.replace(request, begun=answer))
-
-
-def _is_unfinished(answer: Answer, request: Request) -> TypeGuard[Response]:
-    return isinstance(answer, Response) and len(answer.ends) < len(request.segments)
 
 
 class Lookahead:

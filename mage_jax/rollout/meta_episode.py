@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mage_jax import seeds
 from mage_jax.config.settings import Settings
@@ -17,7 +17,6 @@ from mage_jax.rollout.contestants import Contestant, Demonstrator, Endpoint, Lan
 from mage_jax.rollout.models import HostedModel, Model, SampledModel
 from mage_jax.rollout.players import (
     DemonstratingPlayer,
-    Demonstration,
     ModelPlayer,
     ReplayingPlayer,
     ScriptedPlayer,
@@ -70,13 +69,14 @@ class MetaEpisodeRunner:
         if isinstance(contestant, Script):
             first = len(matchup.memory) - len(matchup.replayed)
             return ScriptedPlayer(self._script(contestant.name), seed, first)
-        sampled = SampledModel(contestant.name, self._codec, self._settings.rollout.prompt_tokens)
-        model: Model = sampled
-        kind = ModelPlayer
+        model: Model = SampledModel(
+            contestant.name, self._codec, self._settings.rollout.prompt_tokens
+        )
+        kind: Callable[..., ModelPlayer] = ModelPlayer
         if isinstance(contestant, Endpoint):
             model = HostedModel(contestant.model, self._settings.api, must_finish=place > 0)
         elif isinstance(contestant, Demonstrator):
-            kind, model = DemonstratingPlayer, Demonstration(sampled, self._game, contestant.sorts)
+            kind = functools.partial(DemonstratingPlayer, game=self._game, sorts=contestant.sorts)
         hosted = any(isinstance(each, Endpoint) for each in (matchup.agent, *matchup.opponents))
         return kind(
             model=model,

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import random
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from mage_jax import seeds
 from mage_jax.errors import unknown
@@ -13,7 +12,7 @@ from mage_jax.games.protocol import AdaptiveOpponent, Episode, Game, Opponent, V
 from mage_jax.games.registry import RandomOpponent
 from mage_jax.messages import Conversation
 from mage_jax.rollout.memory import Memory
-from mage_jax.rollout.models import Model, Reply, SampledModel, as_message
+from mage_jax.rollout.models import Model, Reply, as_message
 from mage_jax.rollout.prompts import Asking, Prompter
 from mage_jax.rollout.records import Draws, Turn
 from mage_jax.rollout.replies import NOTE, Form, Guided, Tagged, spell_as_listed
@@ -21,15 +20,6 @@ from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import given_response
 
 _UNUSED_RNG = random.Random(0)  # Seeding costs more than most scripted moves.
-
-
-class _Exchange(NamedTuple):
-    """A turn that has its reply, and is yet to be judged."""
-
-    episode: int
-    conversation: Conversation
-    dropped: int
-    reply: Reply
 
 
 @dataclasses.dataclass
@@ -57,8 +47,8 @@ class ModelPlayer(Player):
 
     async def act(self, view: View) -> str | None:
         asking: Asking = "retry" if self._failed else "play"
-        self._latest = await self._ask(asking, view, self.prompter.replies.action(view.actions))
-        if (answer := self._latest.reply.answer) is None:
+        answer = await self._ask(asking, view, self.prompter.replies.action(view.actions))
+        if answer is None:
             return None
         action = spell_as_listed(answer, view.actions)
         return action if action in view.actions else as_message(action)
@@ -68,7 +58,7 @@ class ModelPlayer(Player):
         if move.refusal and held_to_list:  # The game's fault.
             raise move.refusal
         self._moves, self._failed = self._moves + 1, not move.legal
-        self.turns.append(self._judge(self._latest, move))
+        self._judge(self._failed, move.action)
 
     def pay(self, reward: float) -> None:
         """Credits the episode's latest turn with whatever of its `reward` is not yet paid."""
@@ -80,84 +70,74 @@ class ModelPlayer(Player):
     async def remember(self, view: View) -> None:
         await self.memory.update(view, functools.partial(self._reflect, view))
 
-    async def _reflect(self, view: View) -> str:
-        exchange = await self._ask("reflect", view, self.prompter.replies.note())
-        self.turns.append(self._judge(exchange, None))
-        return (exchange.reply.answer or "")[: self.prompter.rollout.note_characters]
+    async def reply(
+        self, conversation: Conversation, form: Form, seed: seeds.Seed, view: View
+    ) -> Reply:
+        """Asks the model, which knows of `view` only what `conversation` says."""
+        return await self.model.reply(conversation, form, seed)
 
-    async def _ask(self, asking: Asking, view: View, form: Form) -> _Exchange:
+    async def _reflect(self, view: View) -> str:
+        note = await self._ask("reflect", view, self.prompter.replies.note())
+        self._judge(invalid=note is None, wrote_note=bool(note))
+        return (note or "")[: self.prompter.rollout.note_characters]
+
+    async def _ask(self, asking: Asking, view: View, form: Form) -> str | None:
+        """Takes a turn, which is yet to be judged, and returns its action or note."""
         reflecting = asking == "reflect"
         episode = len(self.memory.episodes) + (2 if reflecting else 1)
         seed = self.draws.of_turn(episode, len(self.turns), "note" if reflecting else self._moves)
         conversation, dropped = self.prompter.ask(
             asking, view, self.memory, self.codec, self.may_cut
         )
-        reply = await self.model.reply(conversation, form, seed)
-        return _Exchange(episode, conversation, dropped, reply)
-
-    def _judge(self, exchange: _Exchange, move: Move | None) -> Turn:
-        """The turn that made `move`, or else the reflection, with its faults and their penalty."""
-        rollout, replies, reply = self.prompter.rollout, self.prompter.replies, exchange.reply
-        invalid = not move.legal if move else reply.answer is None
-        penalty = rollout.invalid_penalty * invalid + replies.length_penalty(reply.response)
-        if not move and reply.answer:
-            penalty += rollout.note_penalty
-        meant_to_fill_its_limit = not move and not replies.is_free
-        return Turn(
-            episode=exchange.episode,
-            kind="play" if move else "reflect",
-            anchor=move.view.anchor if move else "reflect",
-            conversation=exchange.conversation,
+        reply = await self.reply(conversation, form, seed, view)
+        meant_to_fill_its_limit = reflecting and not self.prompter.replies.is_free
+        turn = Turn(
+            episode=episode,
+            kind="reflect" if reflecting else "play",
+            anchor="reflect" if reflecting else view.anchor,
+            conversation=conversation,
             prompt=reply.prompt,
             response=reply.response,
             text=reply.text,
-            penalty=penalty,
-            invalid=invalid,
             cut_off=reply.response.cut_off and not meant_to_fill_its_limit,
-            dropped=exchange.dropped,
-            action=move.action if move else None,
+            dropped=dropped,
         )
+        self.turns.append(turn)
+        return reply.answer
+
+    def _judge(self, invalid: bool, action: str | None = None, wrote_note: bool = False) -> None:
+        """Gives the latest turn its action, and all that it is charged for."""
+        rollout, turn = self.prompter.rollout, self.turns[-1]
+        penalty = rollout.invalid_penalty * invalid
+        penalty += self.prompter.replies.length_penalty(turn.response)
+        penalty += rollout.note_penalty * wrote_note
+        self.turns[-1] = dataclasses.replace(turn, invalid=invalid, action=action, penalty=penalty)
 
 
-class Demonstration(Model):
-    """Stands in for `sampled`, and replies with random actions and the game's own notes.
-
-    Attributes:
-      episode, view: What the next reply is about. `DemonstratingPlayer` sets them.
-    """
-
-    episode: Episode
-    view: View
-
-    def __init__(self, sampled: SampledModel, game: Game, sorts: Sequence[str]) -> None:
-        self._sampled, self._game, self._sorts = sampled, game, sorts
-
-    async def reply(self, conversation: Conversation, form: Form, seed: seeds.Seed) -> Reply:
-        if isinstance(form, Guided):  # A whole reply needs no guidance.
-            form = Tagged(form.tag, form.limit, form.options)
-        rng, codec = random.Random(int(seed)), self._sampled.codec
-        if form.tag == NOTE:
-            answer = rng.choice(scripted_notes(self._game, self.view, self._sorts))
-        else:
-            answer = self.episode.random_action(rng)
-        prompt = self._sampled.request(conversation, form, seed).prompt
-        thinking = codec.encode_prompt(conversation).thinking
-        response = given_response(form.spell(answer, codec, thinking))
-        return Reply(form.read(response, codec, thinking), prompt, response)
-
-
+@dataclasses.dataclass(kw_only=True)
 class DemonstratingPlayer(ModelPlayer):
-    """Gets a model's prompts, and lets its `Demonstration` see what they are about."""
+    """Gets a model's prompts, and replies with random actions and the game's own notes."""
 
-    model: Demonstration
+    game: Game
+    sorts: tuple[str, ...]
 
     def begin(self, episode: Episode, seat: int) -> None:
         super().begin(episode, seat)
-        self.model.episode = episode
+        self._episode = episode
 
-    async def remember(self, view: View) -> None:
-        self.model.view = view
-        await super().remember(view)
+    async def reply(
+        self, conversation: Conversation, form: Form, seed: seeds.Seed, view: View
+    ) -> Reply:
+        if isinstance(form, Guided):  # A whole reply needs no guidance.
+            form = Tagged(form.tag, form.limit, form.options)
+        rng = random.Random(int(seed))
+        if form.tag == NOTE:
+            answer = rng.choice(scripted_notes(self.game, view, self.sorts))
+        else:
+            answer = self._episode.random_action(rng)
+        prompt, thinking = self.codec.encode_prompt(conversation)
+        response = given_response(form.spell(answer, self.codec, thinking))
+        return Reply(form.read(response, self.codec, thinking), prompt, response)
 
 
 class ScriptedPlayer(Player):

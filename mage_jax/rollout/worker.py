@@ -119,11 +119,8 @@ def collecting_rarely() -> Iterator[None]:
 
 def serve(descriptor: int) -> None:
     """The body of the process, which talks to its parent on the socket `descriptor`."""
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-        signal.SIGHUP,
-    ):  # The parent decides when to stop.
+    # The parent decides when to stop.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     connection = Connection(descriptor)
     inbox: queue.SimpleQueue = queue.SimpleQueue()

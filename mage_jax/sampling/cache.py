@@ -147,7 +147,7 @@ def places(rows: Queries, page_size: int) -> tuple[jax.Array, jax.Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Gathered:
+class CacheBackend:
     """Owns the cache's layout, its writes and the attention over it. It must be hashable.
 
     The cache is one array for all layers, so that a scan over them updates it in place. Here it is
@@ -213,9 +213,6 @@ class Gathered:
     def open_logits(self, hidden: jax.Array, head: jax.Array, writable: Any) -> jax.Array:
         """`products.open_logits`, arranged for a few rows on this kind of device."""
         return products.open_logits(hidden, head, writable)
-
-
-CacheBackend = Gathered  # Every other back end is a subclass, which changes what it needs to.
 
 
 def by_heads(decoder: Decoder, axis: int) -> PartitionSpec:

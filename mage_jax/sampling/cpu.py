@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from mage_jax.forest import bucket
 from mage_jax.models import attention, products, sharding, weights
 from mage_jax.models.decoder import Attend, Decoder, Variables
-from mage_jax.sampling.cache import Gathered, Queries, SamplerShapes, masks, places
+from mage_jax.sampling.cache import CacheBackend, Queries, SamplerShapes, masks, places
 
 _PIECE_BYTES = 2**21
 _FEW_ROWS = 16  # Up to here, transposing the logits costs less than repacking the output matrix.
@@ -22,7 +22,7 @@ _MASKED = -1e30
 
 
 @dataclasses.dataclass(frozen=True)
-class Piecewise(Gathered):
+class Piecewise(CacheBackend):
     """The cache is [L · 2·K · P · page size, E], where each head's context is read in long runs.
 
     Attributes:

@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 
 from mage_jax.models import sharding
 from mage_jax.models.decoder import Decoder, Variables
-from mage_jax.sampling import cpu, gpu, tpu
-from mage_jax.sampling.cache import CacheBackend, Gathered, is_slow
+from mage_jax.sampling import accelerators, cpu
+from mage_jax.sampling.cache import CacheBackend, is_slow
 from mage_jax.sampling.programs import SamplerSpec, SamplingOptions
 from mage_jax.sampling.scheduler import Device, Scheduler, Usage
 from mage_jax.tokens.codec import Codec
@@ -26,10 +26,10 @@ def choose_backend(decoder: Decoder, attention: str) -> CacheBackend:
         # Unstacking adds any adapter in, which bfloat16 would round away.
         return cpu.Piecewise(unstacked=is_slow(decoder) and decoder.dtype == jnp.float32)
     if platform == "gpu" and attention == "auto":
-        return gpu.InPlace()
-    if platform == "tpu" and attention == "auto" and tpu.tiles(decoder):
-        return tpu.Paged()
-    return Gathered()
+        return accelerators.InPlace()
+    if platform == "tpu" and attention == "auto" and accelerators.tiles(decoder):
+        return accelerators.Paged()
+    return CacheBackend()
 
 
 class Replicas:

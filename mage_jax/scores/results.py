@@ -103,10 +103,6 @@ class Evaluation:
             games[MAIN], games=others, api_usage=usage if usage.calls else None
         )
 
-    def by_game(self) -> dict[str, "Evaluation"]:
-        """The inverse of `of_games`."""
-        return {MAIN: self, **self.games}
-
     def to_json(self) -> dict[str, Any]:
         result = dataclasses.asdict(dataclasses.replace(self, games={}))
         known = (result["yardsticks"] or {}).items()

@@ -1,6 +1,5 @@
 """Reads the conversations that a warm start imitates, from a file or from a run's transcripts."""
 
-import dataclasses
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,16 +13,9 @@ from mage_jax.tokens.template import Template
 from mage_jax.workdir.layout import Workdir
 
 Lesson = tuple[Conversation, Message]  # A prompt, and the reply that is to be learned.
+Line = tuple[str, list[Lesson]]  # Where it is in its file, for a message about it, and its lessons.
 
 _SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Line:
-    """The lessons of one line of a file, and `where` it is, for a message about it."""
-
-    where: str
-    lessons: Sequence[Lesson]
 
 
 def read_chat_file(path: epath.Path) -> Iterator[Line]:
@@ -73,7 +65,7 @@ def _lines(path: epath.Path, read: Callable[[Any], list[Lesson]]) -> Iterator[Li
             raise UserError(f"{where} is nested too deeply.") from None
         except UserError as error:
             raise UserError(f"{where} cannot be used. {error}") from error
-        yield Line(where, lessons)
+        yield where, lessons
 
 
 def _chat_lessons(row: Any) -> list[Lesson]:

@@ -76,7 +76,7 @@ class RunLogger:
         )
         scores = {
             f"eval/{mixture.metric_prefix(label)}{row.opponent}/episode_{row.episode}": row.score
-            for label, each in evaluation.by_game().items()
+            for label, each in {mixture.MAIN: evaluation, **evaluation.games}.items()
             for row in each.rows
             if row.score is not None
         }

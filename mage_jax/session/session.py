@@ -116,7 +116,7 @@ class Session:
 
     @functools.cached_property
     def policies(self) -> Policies:
-        return Policies(self.settings, self.games, self.spec, self.weights, self.workdir)
+        return Policies(self.settings, self.spec, self.weights, self.workdir)
 
     @property
     def eval_options(self) -> SamplingOptions:

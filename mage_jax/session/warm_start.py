@@ -23,7 +23,7 @@ from mage_jax.rollout.players import scripted_notes
 from mage_jax.rollout.rehearsal import rehearse
 from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.session import recovery
-from mage_jax.session.conversations import Line, read_chat_file, read_transcripts
+from mage_jax.session.conversations import Lesson, read_chat_file, read_transcripts
 from mage_jax.session.recovery import saving_if_cut_short
 from mage_jax.session.runner import RolloutRunner
 from mage_jax.session.session import Session
@@ -102,7 +102,7 @@ def open_source(session: Session) -> Source:
         return functools.partial(_scripted, session)
     path = storage.resolve(settings.warm_start.source)
     lines = read_transcripts(Workdir(path)) if path.is_dir() else read_chat_file(path)
-    encoded = [examples for line in lines if (examples := _encode(line, session))]
+    encoded = [examples for line in lines if (examples := _encode(*line, session))]
     if not encoded:
         raise UserError(f"warm_start.source {path} holds no example to learn from.")
     return lambda runner, step: _next_lines(encoded, settings.warm_start.batch, settings.seed, step)
@@ -115,19 +115,19 @@ def _scripted(session: Session, runner: RolloutRunner, step: int) -> list[Exampl
     return list(filter(None, (make_example(t.prompt, t.response, 0.0) for t in turns)))
 
 
-def _encode(line: Line, session: Session) -> list[Example]:
-    """An example for each of the line's lessons."""
+def _encode(where: str, lessons: Sequence[Lesson], session: Session) -> list[Example]:
+    """An example for each of the `lessons` of the line that is `where`."""
     limit, examples = session.placement.rows.tokens, []
-    for conversation, reply in line.lessons:
+    for conversation, reply in lessons:
         try:
             prompt, tokens = session.codec.encode_example(conversation, reply)
         except UserError as error:
-            raise UserError(f"{line.where} cannot be used. {error}") from error
+            raise UserError(f"{where} cannot be used. {error}") from error
         example = make_example(prompt, given_response(tokens), 0.0)
         assert example
         if len(example.context) > limit:
             raise UserError(
-                f"{line.where} takes {len(example.context)} tokens, but a packed row holds"
+                f"{where} takes {len(example.context)} tokens, but a packed row holds"
                 f" {limit}. Shorten it, or raise learner.row_tokens."
             )
         examples.append(example)

@@ -184,7 +184,6 @@ class Policies:
     """Loads the agent, its snapshots in `workdir`, and models from elsewhere."""
 
     settings: Settings
-    games: Mapping[str, LoadedGame]
     spec: ModelSpec
     weights: ModelWeights
     workdir: Workdir | None
@@ -238,7 +237,7 @@ class Policies:
     def _read_hub(self, model: Pretrained) -> Any:
         settings = dataclasses.replace(self.settings, model=ModelSettings(source=model.source))
         files = ModelFiles(model.source)
-        return self._foreign(settings, make_spec(settings, self.games, files), files).untrained()
+        return self._foreign(settings, make_spec(settings, {}, files), files).untrained()
 
     def _foreign(self, settings: Settings, spec: ModelSpec, files: ModelFiles) -> ModelWeights:
         """The weights of another model, provided that the agent's sampler can run them."""

@@ -12,6 +12,7 @@ from mage_jax.config import validation
 from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import from_config, to_config
+from mage_jax.models.hub import read_json
 from mage_jax.models.spec import ModelSpec, starts_at_random
 from mage_jax.tokens.template import ChatFormat
 from mage_jax.workdir import formats, storage
@@ -89,7 +90,7 @@ class Workdir:
     def read_settings(self) -> Settings:
         if not self.config.exists():
             raise UserError(f"There is no run in {self.root}.")
-        stored = self._read(self.config)
+        stored = read_json(self.config)
         if "format" not in stored:
             raise self._foreign()
         stored = self._migrated(self.config, stored, formats.CONFIG_MIGRATIONS)
@@ -105,7 +106,7 @@ class Workdir:
         storage.write(self.config, json.dumps(stored, indent=2) + "\n")
 
     def read_spec(self) -> ModelSpec:
-        stored = self._migrated(self.model, self._read(self.model), formats.MODEL_MIGRATIONS)
+        stored = self._migrated(self.model, read_json(self.model), formats.MODEL_MIGRATIONS)
         try:
             chat = ChatFormat(
                 **stored["chat"] | {"stop_tokens": tuple(stored["chat"]["stop_tokens"])}
@@ -155,15 +156,6 @@ class Workdir:
         if decoding and thinks and "<think>" in self.read_spec().chat.tokenizer:
             fixed.append(f"{decoding[0]}, which switches thinking")
         return fixed
-
-    def _read(self, path: Any) -> dict[str, Any]:
-        try:
-            stored = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot read {path}: {error}") from error
-        if not isinstance(stored, dict):
-            raise self._foreign()
-        return stored
 
     def _migrated(
         self, path: Any, stored: formats.Stored, migrations: Sequence[formats.Migration]

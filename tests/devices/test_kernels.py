@@ -8,8 +8,8 @@ import pytest
 
 from mage_jax.devices import kernels
 from mage_jax.models import attention, sharding
-from mage_jax.sampling import gpu, tpu
-from mage_jax.sampling.cache import Gathered
+from mage_jax.sampling import accelerators
+from mage_jax.sampling.cache import CacheBackend
 from tests import toy
 
 
@@ -43,27 +43,27 @@ def cudnn_that_refuses(monkeypatch, refuses):
 
 def test_kernels_that_refuse_are_replaced(warnings):
     """cuDNN does not run on a CPU, and nor does the TPU's paged kernel."""
-    ready = kernels.make_ready(placement(tpu.Paged()), training=True)
+    ready = kernels.make_ready(placement(accelerators.Paged()), training=True)
     assert ready.learner.attention == ready.sampler.attention == attention.NO_KERNEL
-    assert ready.sampler.backend == Gathered()
+    assert ready.sampler.backend == CacheBackend()
     assert [" was refused: " in each for each in warnings] == [True] * 3
 
 
 @pytest.mark.slow
 def test_sound_kernels_are_kept_in_silence(warnings, monkeypatch):
     cudnn_that_refuses(monkeypatch, lambda *_: False)
-    placed = placement(gpu.InPlace())
+    placed = placement(accelerators.InPlace())
     assert kernels.make_ready(placed, training=True) == placed and not warnings
 
 
 @pytest.mark.slow
 def test_a_refusal_of_prefills_shapes_alone_and_a_wrong_decoder_are_found(warnings, monkeypatch):
-    def short_sighted(queries, cache, pages, starts, stops, attend=gpu.attend_in_place):
+    def short_sighted(queries, cache, pages, starts, stops, attend=accelerators.attend_in_place):
         return attend(queries, cache, pages, jax.numpy.maximum(stops - 200, 0), stops)
 
     cudnn_that_refuses(monkeypatch, lambda queries, keys: queries != keys)
-    monkeypatch.setattr(gpu, "attend_in_place", short_sighted)
-    ready = kernels.make_ready(placement(gpu.InPlace()), training=True)
+    monkeypatch.setattr(accelerators, "attend_in_place", short_sighted)
+    ready = kernels.make_ready(placement(accelerators.InPlace()), training=True)
     assert (ready.learner.attention, ready.sampler.attention) == ("auto", attention.NO_KERNEL)
-    assert ready.sampler.backend == Gathered()
+    assert ready.sampler.backend == CacheBackend()
     assert "128 tokens over 512 was refused" in warnings[0] and "differs from" in warnings[1]

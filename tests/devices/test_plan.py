@@ -10,7 +10,7 @@ from jax._src.pallas.mosaic import tpu_info
 
 import mage_jax
 from mage_jax.config import validation as configs
-from mage_jax.devices import cards, lowering, memory
+from mage_jax.devices import costs, memory, topologies
 from mage_jax.devices.placement import place
 from mage_jax.devices.startup import start_up
 from mage_jax.models import sharding
@@ -91,9 +91,9 @@ def test_a_config_that_is_too_large_for_its_cards_is_told_what_to_change():
 def test_a_card_offers_the_share_of_its_memory_that_jax_is_told_to_take(monkeypatch):
     for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
         monkeypatch.delenv(name, raising=False)
-    assert cards.card_bytes("h100x16") == pytest.approx(0.75 * 84.94e9, rel=1e-3)
+    assert topologies.memory_of("h100x16") == pytest.approx(0.75 * 84.94e9, rel=1e-3)
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", ".9")
-    assert cards.card_bytes("h100") == pytest.approx(0.9 * 84.94e9, rel=1e-3)
+    assert topologies.memory_of("h100") == pytest.approx(0.9 * 84.94e9, rel=1e-3)
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "90")
     assert "at most 1, not '90'" in call("plan", SMALL, "--topology=l4").refusal()
 
@@ -138,7 +138,7 @@ def test_the_papers_kuhn_recipe_fits_a_v6e_16_with_lean_programs(monkeypatch):
 def test_the_paper_presets_lower_for_a_tpu_with_its_kernels(game):
     settings = configs.freeze(mage_jax.get_config(f"paper:{game}"))
     start_up(described=True)
-    lowered = lowering.lower_all(settings, place_on(settings, "v5p-16"))
+    lowered = costs.lower_all(settings, place_on(settings, "v5p-16"))
     for name in ("update", "prefill", "decode"):
         assert "tpu_custom_call" in lowered[name].as_text()
 
@@ -153,7 +153,7 @@ def test_the_tpu_kernels_lower_without_the_compiler(monkeypatch):
     settings = configs.freeze(mage_jax.get_config("paper:kuhn"))
     architecture, devices = architecture_of(settings.model), jax.devices()
     placement = place(settings, architecture, (0,), devices, devices[:4])
-    lowered = lowering.lower_all(settings, placement)
+    lowered = costs.lower_all(settings, placement)
     assert "splash_mha_dkv" in lowered["update"].as_text()
     assert "splash_mha_fwd" in lowered["prefill"].as_text()
     assert "ragged_paged_attention" in lowered["decode"].as_text()

@@ -6,9 +6,9 @@ import types
 import jax
 import pytest
 
-from mage_jax.devices import hosts, lowering, startup
+from mage_jax.devices import costs, hosts, startup
 from mage_jax.models import sharding
-from mage_jax.sampling import gpu
+from mage_jax.sampling import accelerators
 from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from tests import toy
@@ -63,7 +63,7 @@ def test_a_coordinator_binds_to_its_own_address_only_on_loopback(monkeypatch, co
 def test_the_decode_program_that_was_checked_for_size_is_the_one_that_runs():
     placement = toy.placement(2)
     model = placement.sampler.decoder
-    spec = toy.sampler_spec(model, gpu.InPlace(), page_size=16, sequence_tokens=48)
+    spec = toy.sampler_spec(model, accelerators.InPlace(), page_size=16, sequence_tokens=48)
     trained = toy.on_devices(placement.learner.decoder, toy.variables(model))["params"]
     policies, compiled = {"agent": {"params": placement.to_sampler("params", trained)}}, []
 
@@ -73,7 +73,7 @@ def test_the_decode_program_that_was_checked_for_size_is_the_one_that_runs():
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        lowering.lower_decode(spec).compile()
+        costs.lower_decode(spec).compile()
         scheduler = Sampler(spec, toy.WRITABLE, toy.CODEC).serving(policies, SamplingOptions(0.7))
         scheduler.complete([toy.request((5, 6), 8)])
     finally:

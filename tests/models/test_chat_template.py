@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import mage_jax
 from mage_jax.messages import Conversation, Message, read_message
 from mage_jax.models import hub
-from mage_jax.models.tokenizer_files import read_chat
+from mage_jax.models.spec import read_chat
 from mage_jax.rollout.prompts import Prompt
 from mage_jax.rollout.replies import ACTION, Bare, Tagged
 from mage_jax.session.session import open_session

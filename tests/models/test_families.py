@@ -11,8 +11,8 @@ import pytest
 from mage_jax.forest import Forest
 from mage_jax.models import attention, tensor_files
 from mage_jax.models.architecture import KNOWN
-from mage_jax.sampling import cpu, gpu, tpu
-from mage_jax.sampling.cache import Gathered
+from mage_jax.sampling import accelerators, cpu
+from mage_jax.sampling.cache import CacheBackend
 from tests import toy
 from tests.commands import run
 from tests.devices.test_plan import needs_gpu_compiler
@@ -100,7 +100,7 @@ def test_cached_text_equals_pytorchs(tmp_path, family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "backend", [Gathered(), cpu.Piecewise(unstacked=True), gpu.InPlace()], ids=repr
+    "backend", [CacheBackend(), cpu.Piecewise(unstacked=True), accelerators.InPlace()], ids=repr
 )
 def test_windows_hold_in_every_layout_of_the_cache(tmp_path, backend):
     model, decoder, params = saved(tmp_path, "gemma3_text")
@@ -122,7 +122,7 @@ def test_windows_hold_in_the_paged_tpu_kernel(tmp_path):
     model, decoder, params = saved(
         tmp_path, "gemma3_text", num_attention_heads=16, head_dim=128, query_pre_attn_scalar=100
     )
-    spec = toy.sampler_spec(decoder, tpu.Paged(), page_size=8, rows=4, sequence_tokens=32)
+    spec = toy.sampler_spec(decoder, accelerators.Paged(), page_size=8, rows=4, sequence_tokens=32)
     assert_decodes_as_pytorch(model, spec, params, [TRUNK[:5], TRUNK[:22]], limit=4)
 
 

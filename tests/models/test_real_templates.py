@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from mage_jax import UserError
 from mage_jax.messages import Conversation, read_message
 from mage_jax.models import hub
-from mage_jax.models.tokenizer_files import read_chat
+from mage_jax.models.spec import read_chat
 from mage_jax.tokens.codec import Codec
 from tests.models.tokenizer_files import byte_level, model_folder, sentencepiece
 

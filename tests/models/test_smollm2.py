@@ -8,7 +8,7 @@ from mage_jax.errors import UserError
 from mage_jax.games.kuhn import Kuhn
 from mage_jax.messages import Conversation, Message, read_message
 from mage_jax.models import hub
-from mage_jax.models.tokenizer_files import read_chat
+from mage_jax.models.spec import read_chat
 from mage_jax.rollout.prompts import Prompter
 from mage_jax.rollout.records import Recollection
 from mage_jax.tokens.codec import Codec

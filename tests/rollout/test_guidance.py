@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from mage_jax import UserError
 from mage_jax.rollout.replies import ACTION, NOTE, Bare, Guided
+from mage_jax.sampling.jobs import Draft
 from mage_jax.tokens.codec import Codec
-from mage_jax.tokens.drafts import Draft
 from mage_jax.tokens.requests import Free
 from mage_jax.tokens.template import ChatFormat
 from tests.rollout.scripts import CODEC

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from mage_jax.sampling import gpu
-from mage_jax.sampling.cache import Gathered
+from mage_jax.sampling import accelerators
+from mage_jax.sampling.cache import CacheBackend
 from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from tests import toy
@@ -27,7 +27,7 @@ def test_a_row_attends_over_its_own_range_and_nothing_else():
             keys, values = entries[:, head // 3 * 2], entries[:, head // 3 * 2 + 1]
             odds = np.exp(keys @ queries[row, head] / 4)
             expected[row, head] = odds @ values / odds.sum()
-    mixed = gpu.attend_in_place(queries, cache, pages, starts, stops)
+    mixed = accelerators.attend_in_place(queries, cache, pages, starts, stops)
     np.testing.assert_allclose(mixed, expected, rtol=0, atol=1e-5)
 
 
@@ -44,7 +44,7 @@ def test_it_gives_the_tokens_and_log_probabilities_of_the_plain_back_end(rank, t
         toy.sample(
             toy.sampler_spec(model, each, page_size=4), toy.on_devices(model, arrays), requests
         )
-        for each in (Gathered(), gpu.InPlace())
+        for each in (CacheBackend(), accelerators.InPlace())
     )
     assert [each.tokens for each in ours] == [each.tokens for each in plain]
     for one, other in zip(ours, plain, strict=True):
@@ -56,7 +56,7 @@ def test_rows_decode_over_one_copy_of_their_prefix():
     """The cache could not hold eight copies, and no request waits."""
     model = toy.decoder()
     spec, arrays = (
-        toy.sampler_spec(model, gpu.InPlace(), page_size=4, pages=24),
+        toy.sampler_spec(model, accelerators.InPlace(), page_size=4, pages=24),
         toy.variables(model),
     )
     requests = [toy.request((*RULES, 2 + member), 6, member) for member in range(8)]
@@ -70,7 +70,7 @@ def test_adapters_stay_apart_and_share_one_copy_of_their_base():
     model = toy.decoder(lora_rank=toy.LORA_RANK)
     agent, other = (toy.variables(model, seed) for seed in (0, 1))
     policies = {"agent": agent, "snapshot": agent | {"adapter": other["adapter"]}}
-    ours, theirs = map(gpu.InPlace().for_decoding(model, policies), policies)
+    ours, theirs = map(accelerators.InPlace().for_decoding(model, policies), policies)
     assert ours["params"] is theirs["params"]
     for collection, tree in (("params", agent), ("adapter", other)):
         second = jax.tree.map(lambda stack: stack[1], tree[collection]["layers"])

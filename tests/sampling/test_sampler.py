@@ -8,9 +8,9 @@ import pytest
 
 from mage_jax import seeds
 from mage_jax.models import attention
-from mage_jax.sampling import cpu, tpu
+from mage_jax.sampling import accelerators, cpu
 from mage_jax.sampling.batches import Span, decode_batch, prefill_batches
-from mage_jax.sampling.cache import Gathered
+from mage_jax.sampling.cache import CacheBackend
 from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.tokens.requests import Choice
@@ -43,7 +43,7 @@ def assert_uncached(requests, responses, arrays=AGENT, temperature=1.0, shape=to
         assert tokens in choices if choices else len(tokens) <= request.segments[0].limit
 
 
-@pytest.mark.parametrize(("page_size", "backend"), [(1, None), (4, None), (4, Gathered())])
+@pytest.mark.parametrize(("page_size", "backend"), [(1, None), (4, None), (4, CacheBackend())])
 def test_cached_equals_uncached(page_size, backend):
     spec = toy.sampler_spec(page_size=page_size, backend=backend)
     requests = mixed_requests()
@@ -285,7 +285,9 @@ def test_the_paged_tpu_kernel_equals_uncached(interpreter, tensor, rows):
     # The interpreter's masked store needs at least as many heads in a group as queries in a block.
     shape = dataclasses.replace(toy.ARCHITECTURE, heads=16, head_size=128)
     decoder = toy.decoder(shape, mesh=toy.mesh(tensor=tensor))
-    spec = toy.sampler_spec(decoder, tpu.Paged(), page_size=8, rows=rows, sequence_tokens=32)
+    spec = toy.sampler_spec(
+        decoder, accelerators.Paged(), page_size=8, rows=rows, sequence_tokens=32
+    )
     arrays = toy.variables(decoder)
     requests = [toy.request(RULES[: 1 + 7 * row % 20], 4, row) for row in range(rows - 1)]
     responses = toy.sample(spec, toy.on_devices(decoder, arrays), requests)
