@@ -110,7 +110,8 @@ class Harness:
 
     def observe(self, episode: Episode) -> Moment:
         """All that can be read of `episode`."""
-        moment, mover = {}, self._mover(episode)
+        moment: Moment = {}
+        mover = self._mover(episode)
         for seat in range(self.game.seats):
             moment |= _read(seat, episode.view(seat), episode.outcome(seat))
         return moment | {"to_move()": mover}
