@@ -221,7 +221,7 @@ def test_a_full_disk_during_a_save_keeps_the_only_checkpoint(unbroken, tmp_path)
     flags, limits = (EVALUATING, "checkpoint.keep=1"), resource.getrlimit(resource.RLIMIT_FSIZE)
     train(tmp_path, *flags, "steps=2").succeeded()
     try:  # The logs fit in so many bytes, but the weights do not.
-        resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (70_000, limits[1]))
         failed = train(tmp_path, *flags)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

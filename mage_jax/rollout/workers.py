@@ -144,13 +144,11 @@ class GameWorkers:
 
     def _start_calls(self, requests: Mapping[int, Request | ChatRequest]) -> dict[int, Request]:
         """Sends the endpoints their requests, and returns those that are left for the sampler."""
-        left = {}
-        for key, request in sorted(requests.items()):
+        ordered = sorted(requests.items())
+        for key, request in ordered:
             if isinstance(request, ChatRequest):
                 self._calls[key] = self.endpoints.submit(request)
-            else:
-                left[key] = request
-        return left
+        return {key: request for key, request in ordered if isinstance(request, Request)}
 
     def _answered_calls(self) -> dict[int, Answer]:
         done = [key for key, call in self._calls.items() if call.done()]

@@ -31,6 +31,7 @@ _IMPLIED_IN_FORMAT_1: Stored = {
         "clip_high": 0.0,
         "on_reflections": True,
         "sampler_weight_cap": 0.0,
+        "text_entropy_share": 1.0,
     },
     "model": {"revision": ""},
     "optimizer": {"name": "adamw", "schedule": "linear", "warmup_steps": 0},

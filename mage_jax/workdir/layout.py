@@ -94,7 +94,7 @@ class Workdir:
         if "format" not in stored:
             raise self._foreign()
         stored = self._migrated(self.config, stored, formats.CONFIG_MIGRATIONS)
-        return validation.freeze(stored["config"])
+        return validation.freeze(stored.get("config"))
 
     def write_settings(self, settings: Settings) -> None:
         versions = {package: metadata.version(package) for package in _PACKAGES}

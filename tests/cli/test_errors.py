@@ -108,9 +108,9 @@ def test_the_real_process_exits_2_with_one_line(tmp_path):
     [
         ("thesis.tex", "Chapter 1", "something other than a run"),
         ("config.json", '{"model_type": "llama"}', "something other than a run"),
-        ("config.json", "[1]", "something other than a run"),
+        ("config.json", "[1]", "must hold a JSON object"),
         ("config.json", '{"format": 1, "conf', "Cannot read"),
-        ("config.json", '{"format": 2, "layout": "new"}', "has format 2"),
+        ("config.json", '{"format": 3, "layout": "new"}', "has format 3"),
     ],
 )
 def test_a_folder_that_holds_something_else_is_left_alone(tmp_path, name, text, message):

@@ -27,6 +27,7 @@ TURN = {
     "episode",
     "kind",
     "anchor",
+    "messages",
     "prompt",
     "response",
     "reward",
@@ -57,7 +58,7 @@ def test_progress_goes_to_standard_error_and_the_scores_to_standard_output(print
 
 def test_config_json_holds_the_format_the_resolved_config_and_versions(workdir):
     stored = json.loads((workdir / "config.json").read_text())
-    assert stored["format"] == 1 and stored["versions"]["jax"] == jax.__version__
+    assert stored["format"] == 2 and stored["versions"]["jax"] == jax.__version__
     assert freeze(stored["config"]) == freeze(get_config())
     assert stored["config"]["credit"]["episode_discount"] == 0.6
 
