@@ -27,6 +27,7 @@ def unrelated_prompts() -> Sample:
 def unrelated_update(lora_rank: int) -> Replay:
     config = mage_jax.default_config()
     config.model.lora_rank = lora_rank
+    config.optimizer.learning_rate = 1e-6
     config.rollout.prompt_tokens = PROMPT_TOKENS
     config.rollout.response_tokens = new = 32
     config.learner.rows_per_device = 4
@@ -47,6 +48,7 @@ def tictactoe_step() -> Step:
     """One group, as a peer needs minutes for it. The untrained model uses up all of its turns."""
     config = mage_jax.default_config()
     config.model.lora_rank = 8
+    config.optimizer.learning_rate = 1e-6
     config.game.name = "tictactoe"
     config.population.opponents = tictactoe.PAPER_POOL
     config.rollout.groups = 1

@@ -16,10 +16,9 @@ def get_config() -> ConfigDict:
     config = mage_jax.get_config("tiny")
     config.steps = config.optimizer.decay_steps = 400
     config.game.name = "bandit"
-    config.population.opponents = ()
 
     config.model.tiny.heads = 4
-    config.rollout.update(episodes=100, groups=16, group_size=4, prompt_tokens=108)
+    config.rollout.update(episodes=100, groups=16, group_size=4)
     config.prompts.update(rules="{rules}", heading="")  # A pull is then one token of the prompt.
     config.credit.update(objective="cumulative", episode_discount=0.94, per_episode_baselines=True)
     # The episode advantage counts only the pull's own reward, and so argues against exploring.
@@ -27,7 +26,7 @@ def get_config() -> ConfigDict:
     config.loss.update(entropy_weight=0.25, final_entropy_share=0.2)
 
     config.learner.update(minibatch_turns=800, row_tokens=208, rows_per_device=2)
-    config.sampler.update(rows=32, cache_tokens=16384)
+    config.sampler.rows = 32
     config.transcripts.groups = 2
     config.eval.update(tasks=4000, memory_control=False)
     return config

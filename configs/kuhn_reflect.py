@@ -41,7 +41,7 @@ def _smol() -> ConfigDict:
     # many to see that a bluff with the Jack pays after some notes and not after others.
     config.rollout.update(groups=1536, group_size=4)
     # A low temperature keeps stray words rare, and each of those is a branch that costs tokens.
-    config.rollout.update(prompt_tokens=160, response_tokens=24, temperature=0.6)
+    config.rollout.update(response_tokens=24, temperature=0.6)
     # Adam's first steps are its largest, and at the full rate they break the notes' format.
     config.optimizer.update(
         learning_rate=3e-4, warmup_steps=5, decay_steps=60, final_rate_share=0.55
@@ -49,8 +49,8 @@ def _smol() -> ConfigDict:
     # The model soon folds the Queen as surely as the Jack. An entropy bonus fades at such a
     # certainty, whereas the KL to the warm start's random play keeps the call being tried.
     config.loss.update(kl_weight=0.65, entropy_weight=0.5, text_entropy_share=0.0)
-    config.learner.row_tokens = 352
-    config.sampler.update(rows=256, cache_tokens=16384)
+    config.learner.row_tokens = 352  # One row is a mini-batch.
+    config.sampler.rows = 256
     config.checkpoint.every = 5
     return config
 
@@ -59,7 +59,7 @@ def _tiny() -> ConfigDict:
     config = mage_jax.get_config("kuhn_history")
     config.steps = config.eval.every = 900
     config.warm_start.update(steps=700, batch=64, learning_rate=3e-3)
-    config.rollout.update(groups=128, group_size=4, prompt_tokens=48, response_tokens=10)
+    config.rollout.update(groups=128, group_size=4, response_tokens=10)
     config.rollout.length_penalty = 2.0
     # A note has no episode signal, so for it the episode advantage is only noise.
     config.credit.step_weight = 16.0

@@ -27,8 +27,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.rollout.group_size = 8
     config.rollout.episodes = 2
     config.rollout.memory = "history"
-    config.rollout.prompt_tokens = 188
-    config.rollout.response_tokens = 4
     config.credit.per_episode_baselines = True
 
     config.optimizer.learning_rate = 7e-4
@@ -39,8 +37,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.loss.final_entropy_share = 0.3
 
     config.learner.minibatch_rows = 1
-    config.learner.row_tokens = 512
-    config.sampler.cache_tokens = 8192
 
     config.eval.opponents = ("equilibrium",)
     config.eval.tasks = 2048
@@ -51,7 +47,6 @@ def get_config(variant: str = "") -> ConfigDict:
         config.rollout.memory = "both"
         config.rollout.groups = 1
         config.rollout.group_size = 4
-        config.rollout.prompt_tokens = 320
         config.rollout.response_tokens = 16
         config.rollout.length_penalty = 0.5
         config.loss.entropy_weight = 0.001

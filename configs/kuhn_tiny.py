@@ -1,4 +1,4 @@
-"""The whole method on Kuhn poker, with the tiny model. The default.
+"""The tiny model learns to adapt on Kuhn poker, from its history of earlier hands. The default.
 
     mage-jax train --config=kuhn_tiny --workdir=runs/kuhn_tiny
 
@@ -13,14 +13,10 @@ import mage_jax
 def get_config() -> ConfigDict:
     config = mage_jax.get_config("kuhn_history")
     # Twenty groups divide evenly among the opponents and seats, as stratified deals need.
-    config.rollout.update(memory="both", groups=20, group_size=3, stratified=True)
+    config.rollout.update(groups=20, group_size=3, stratified=True)
     config.optimizer.update(name="muon", learning_rate=3e-3)
     config.optimizer.update(decay_steps=450, final_rate_share=0.03)
     config.loss.update(entropy_weight=4.0, final_entropy_share=0.25)
-    # Beside the history a note has nothing to add, and a random one makes every later prompt
-    # distinct. Charged for its notes, the agent leaves them empty, and prompts share prefixes.
-    config.rollout.note_penalty = 30.0
-    config.loss.text_entropy_share = 0.0
 
     config.learner.update(rows_per_device=3, logit_chunk=32)
     config.sampler.update(rows=40, prefill_tokens=64)

@@ -19,10 +19,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.steps = config.optimizer.decay_steps = 250
     config.game.name = "minesweeper"
     config.game.options = {"size": 4, "mines": 3, "max_turns": 12}
-    config.population.opponents = ()
 
     config.rollout.redeal = False
-    config.rollout.prompt_tokens = 92
     config.credit.objective = "cumulative"
     config.loss.entropy_weight = 0.5
 

@@ -24,13 +24,14 @@ def get_config(variant: str = "") -> ConfigDict:
     config.population.opponents = tuple(bot for bot in BOTS if bot not in config.eval.opponents)
 
     config.model.tiny.heads = 4
-    config.rollout.update(episodes=144, groups=32, group_size=2, prompt_tokens=60)
+    config.rollout.update(episodes=144, groups=32, group_size=2)
+    config.rollout.prompt_tokens = 60  # The agent remembers only its latest throws.
     config.prompts.update(rules="{rules}", heading="")  # A throw is then one token of the prompt.
     config.credit.update(objective="cumulative", episode_discount=0.6)
     config.loss.update(entropy_weight=0.2, final_entropy_share=0.5)
 
     config.learner.update(minibatch_turns=1152, row_tokens=128, rows_per_device=2)
-    config.sampler.update(rows=32, cache_tokens=8192)
+    config.sampler.rows = 32
     config.transcripts.groups = 2
     # A bot would exploit greedy play, so the agent samples as it did in training.
     config.eval.update(episodes=1000, tasks=12, temperature=1.0, memory_control=False)

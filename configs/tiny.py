@@ -1,7 +1,6 @@
 """What the tiny model's presets share, and a start for a game of your own.
 
-    mage-jax train --config=tiny --config.game.name=leduc --config.rollout.prompt_tokens=120 \\
-      --workdir=runs/leduc
+    mage-jax train --config=tiny --config.game.name=leduc --workdir=runs/leduc
 
 It needs two CPU cores and no download.
 """
@@ -15,20 +14,14 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.steps = 200
     config.model.tiny.heads = 2
-    config.population.opponents = ("random",)
-
     config.rollout.memory = "history"
-    config.rollout.prompt_tokens = 60
-    config.rollout.response_tokens = 4
 
-    config.optimizer.learning_rate = 2e-3
     config.optimizer.final_rate_share = 0.1
     config.optimizer.decay_steps = 200
     config.loss.entropy_weight = 1.5
     config.loss.final_entropy_share = 0.2
 
     config.learner.minibatch_turns = 512
-    config.learner.row_tokens = 128
     config.learner.rows_per_device = 4
     config.sampler.prefill_tokens = 128
 

@@ -6,8 +6,10 @@ in each other seat, so no baseline mixes any of them: that is MAGE's agent-speci
 All of this is in float64.
 """
 
+import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Protocol
 
@@ -65,10 +67,15 @@ def _by_episode(meta: MetaEpisode, credit: CreditSettings) -> dict[int, float]:
 
 @dataclasses.dataclass(frozen=True)
 class Credit:
-    """One value for each turn of a meta-episode."""
+    """One return and one advantage for each turn of a meta-episode.
+
+    Attributes:
+      has_signal: Whether its group has anything to teach.
+    """
 
     returns: np.ndarray
     advantages: np.ndarray
+    has_signal: bool = True
 
 
 def assign_credit(played: Sequence[MetaEpisode], credit: CreditSettings) -> list[Credit]:
@@ -109,7 +116,24 @@ def assign_credit(played: Sequence[MetaEpisode], credit: CreditSettings) -> list
         advantages = users_advantages(credit.function, played, returns, advantages)
 
     cuts = np.cumsum([len(meta.turns) for meta in played])[:-1]
-    return list(map(Credit, np.split(returns, cuts), np.split(advantages, cuts)))
+    teaching = {played[turns[at][0]].matchup.group for at in np.flatnonzero(advantages)}
+    if not credit.function:
+        teaching &= _groups_that_differ(played)
+    signal = [meta.matchup.group in teaching for meta in played]
+    return list(map(Credit, np.split(returns, cuts), np.split(advantages, cuts), signal))
+
+
+def _groups_that_differ(played: Sequence[MetaEpisode]) -> set[int]:
+    """Those whose members are not all paid and charged alike.
+
+    In the others, a baseline that pools the episodes still gives advantages, but they only tell
+    one episode from the next, and no play from any other.
+    """
+    results = collections.defaultdict(set)
+    for meta in played:
+        rewards = tuple(outcome.reward for outcome in meta.outcomes)
+        results[meta.matchup.group].add((rewards, math.fsum(turn.penalty for turn in meta.turns)))
+    return {group for group, distinct in results.items() if len(distinct) > 1}
 
 
 def _table(matchup: Matchup) -> Hashable:
@@ -205,12 +229,12 @@ def credit_with_redraws(
 ) -> tuple[list[MetaEpisode], list[Credit], int]:
     """The meta-episodes to learn from, their credit, and how many groups were played again.
 
-    A group whose advantages are all 0 is replaced, up to `settings.redraws` times.
+    A group without a signal is replaced, up to `settings.redraws` times.
     """
     kept, credits, redrawn = list(played), assign_credit(played, settings), 0
     for attempt in range(1, settings.redraws + 1):
         pairs = zip(kept, credits, strict=True)
-        teaching = {meta.matchup.group for meta, credit in pairs if credit.advantages.any()}
+        teaching = {meta.matchup.group for meta, credit in pairs if credit.has_signal}
         if not (silent := {meta.matchup.group for meta in kept} - teaching):
             break
         fresh = iter(replay(silent, attempt))

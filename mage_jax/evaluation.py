@@ -39,6 +39,7 @@ def evaluate(
     step: int | None = None,
     policy: str | None = None,
     transcripts: str | os.PathLike | None = None,
+    trust_code: bool = False,
 ) -> Evaluation:
     """Scores the run in `workdir`, or with only a `config`, that config's untrained model.
 
@@ -48,6 +49,7 @@ def evaluate(
       step: The checkpoint or snapshot to score, rather than the newest checkpoint.
       policy: A scripted policy or `api:MODEL`, to score in place of the model.
       transcripts: A new file in which to save the meta-episodes, one on each line.
+      trust_code: Whether to run code that the run's own config names, and that you never have.
     """
     if step is not None and workdir is None:
         raise UserError("A step names a checkpoint, so it needs a work directory.")
@@ -57,7 +59,7 @@ def evaluate(
     agent = AGENT if policy is None else parse_contestant(policy)
     if policy is not None and not isinstance(agent, Endpoint):
         agent = Script(policy)
-    session = open_session(config, workdir)
+    session = open_session(config, workdir, trust_code=trust_code)
     opponents = (evaluated_opponents(each) for each in mixture.split(session.settings).values())
     contestants = [agent, *itertools.chain.from_iterable(opponents)]
     if not any(isinstance(each, LanguageModel) for each in contestants):  # Don't fetch a model.

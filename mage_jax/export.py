@@ -28,17 +28,21 @@ _BASE = "base"
 
 
 def export(
-    workdir: str | os.PathLike, to: str, step: int | None = None, adapter: bool = False
+    workdir: str | os.PathLike,
+    to: str,
+    step: int | None = None,
+    adapter: bool = False,
+    trust_code: bool = False,
 ) -> Path:
     """Fills the new or empty folder `to`, and leaves nothing in it if that fails.
 
     The weights stay float32: rounding them to bfloat16 would erase much of a small update.
     """
-    target, session = _check_target(to), open_session(None, workdir)
+    target, session = _check_target(to), open_session(None, workdir, "serve")
     settings = session.settings
     if adapter and not settings.model.lora_rank:
         raise UserError(f"{workdir} trains every weight, so leave out --adapter.")
-    trained, _ = session.read_trained(step)
+    wording, (trained, _) = _wording(session, trust_code), session.read_trained(step)
     try:
         target.mkdir(parents=True, exist_ok=True)
         staging = tempfile.TemporaryDirectory(prefix="unfinished_export_", dir=target)
@@ -50,9 +54,18 @@ def export(
             _write_adapter(folder, session, trained, target)
         else:
             _write_model(folder, session, session.weights.merged(trained))
+        (folder / "prompts.json").write_text(wording)
         for path in list(folder.iterdir()):
             path.rename(target / path.name)
     return target
+
+
+def _wording(session: Session, trust_code: bool) -> str:
+    """The run's `prompts.json`. The earliest runs of format 1 have none, and need their game."""
+    assert session.workdir
+    if session.workdir.prompts.exists():
+        return storage.read(session.workdir.prompts)
+    return describe_wording(open_session(None, session.workdir.root, trust_code=trust_code))
 
 
 def _check_target(to: str) -> Path:
@@ -124,7 +137,7 @@ def _write_text_files(folder: Path, session: Session) -> None:
     generation: dict[str, Any] = {
         "eos_token_id": stops,
         "pad_token_id": stops[0],
-        "max_new_tokens": settings.rollout.response_tokens,
+        "max_new_tokens": settings.rollout.longest_response,
         "do_sample": settings.eval.temperature > 0,
     }
     if generation["do_sample"]:
@@ -132,7 +145,6 @@ def _write_text_files(folder: Path, session: Session) -> None:
             key: getattr(settings.eval, key) for key in ("temperature", "top_k", "top_p")
         }
     _write_json(folder / "generation_config.json", generation)
-    (folder / "prompts.json").write_text(describe_wording(session))
 
 
 def _write_tiny_tokenizer(folder: Path, session: Session) -> None:

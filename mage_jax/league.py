@@ -14,6 +14,7 @@ from rich.console import Group
 from rich.markup import escape
 from rich.table import Table
 
+from mage_jax.config.mixture import MAIN
 from mage_jax.errors import UserError
 from mage_jax.games import episodes
 from mage_jax.games.protocol import View
@@ -82,7 +83,7 @@ def play_league(workdir: str | os.PathLike, config: ConfigDict | None, tasks: in
     if tasks < 2:
         raise UserError("--tasks must be at least 2.")
     session = open_session(config, workdir)
-    settings = session.settings
+    settings = session.games[MAIN].settings
     settings = dataclasses.replace(
         settings,
         eval=dataclasses.replace(settings.eval, tasks=tasks),
@@ -147,7 +148,7 @@ def _exploitability(
         return None
 
     def probabilities(views: Sequence[View]) -> list[list[float]]:
-        model = SampledModel(member.name, codec, prompter.rollout.prompt_tokens)
+        model = SampledModel(member.name, codec, prompter.limit)
         requests: list[Request] = []
         for view in views:
             conversation, _ = prompter.ask("play", view, prompter.new_memory(), codec)

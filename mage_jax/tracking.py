@@ -82,7 +82,7 @@ def play_metrics(played: Sequence[MetaEpisode], credits: Sequence[Credit]) -> di
     return {
         **score_metrics(played),
         "turns": len(turns),
-        "zero_advantage_share": sum(int((c.advantages == 0).sum()) for c in credits) / count,
+        "zero_advantage_share": sum(map(_turns_that_teach_nothing, credits)) / count,
         "invalid_share": sum(turn.invalid for turn in turns) / count,
         **_opponents_invalid_shares(played),
         "cut_off_share": sum(turn.cut_off for turn in turns) / count,
@@ -91,6 +91,10 @@ def play_metrics(played: Sequence[MetaEpisode], credits: Sequence[Credit]) -> di
         "tokens/prompt": sum(len(turn.prompt) for turn in turns),
         "tokens/response": sum(len(turn.response.tokens) for turn in turns),
     }
+
+
+def _turns_that_teach_nothing(credit: Credit) -> int:
+    return int((credit.advantages == 0).sum()) if credit.has_signal else len(credit.advantages)
 
 
 def _opponents_invalid_shares(played: Sequence[MetaEpisode]) -> dict[str, float]:

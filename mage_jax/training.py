@@ -94,7 +94,7 @@ def take_step(run: TrainingRun) -> Step:
         population = run.population.record(first_draw)
         order = seeds.derive(settings.seed, "minibatches", step)
         examples = make_examples(played, credits, settings.loss.on_reflections, order)
-        batches = minibatches(examples, settings.learner, run.learner.rows.tokens, order)
+        batches = minibatches(examples, settings.learner, run.learner.rows, order)
     with timed("logging"), hosts.failing_together(Exception):
         run.check_lock()
         run.logger.write_transcripts(step, played, credits)

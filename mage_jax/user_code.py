@@ -79,6 +79,13 @@ def with_neighbours(file: Path) -> Iterator[None]:
         _note_sources(folder)
 
 
+def imported_beside(file: Path) -> list[Path]:
+    """`file`, and the user's modules that have been imported from its folder, or from within it."""
+    folder = file if file.is_dir() else file.parent
+    beside = (path for path, _ in _sources.values() if path.is_relative_to(folder))
+    return list(dict.fromkeys([*[file] * file.is_file(), *beside]))
+
+
 def forget_edited() -> None:
     """If any of the user's files has changed, has all of them run again when next imported."""
     edited = [

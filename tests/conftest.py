@@ -8,6 +8,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/xla")
 )
+os.environ["XDG_STATE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache/state")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # The models are so small that optimising their code takes far longer than running it.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"

@@ -10,7 +10,8 @@ import rich
 from ml_collections import ConfigDict
 
 from mage_jax.config import mixture
-from mage_jax.config.inputs import get_config, override
+from mage_jax.config.inputs import get_config, override, read_wording
+from mage_jax.config.settings import Settings
 from mage_jax.config.validation import default_config, freeze, to_config
 from mage_jax.errors import RunError, UserError
 from mage_jax.user_code import printing_to_stderr
@@ -78,7 +79,7 @@ def run_play(flags: Namespace) -> None:
 def run_export(flags: Namespace) -> None:
     from mage_jax.export import export
 
-    print(export(flags.workdir, flags.to, flags.step, flags.adapter))
+    print(export(flags.workdir, flags.to, flags.step, flags.adapter, flags.trust_code))
 
 
 def run_plan(flags: Namespace) -> None:
@@ -131,24 +132,49 @@ def _join_hosts(flags: Namespace) -> None:
 
 def _config(flags: Namespace) -> ConfigDict:
     """The named config, or else the run's own, with the overrides applied and checked."""
-    if getattr(flags, "config", None) is not None:
-        config = get_config(flags.config)
-    else:
-        override(default_config(), flags.overrides)  # A typo need not wait for JAX.
-        from mage_jax.devices.startup import start_up
-        from mage_jax.workdir.layout import Workdir
-
-        start_up()
-        workdir = Workdir(flags.workdir)
-        if flags.command == "train" and not workdir.holds_run():
-            config = get_config("kuhn_tiny")
-        else:
-            config = to_config(workdir.read_settings())
-    config = override(config, flags.overrides)
+    own = _runs_own(flags) if flags.config is None else None
+    config = override(
+        own or get_config(_preset(flags) if flags.config is None else flags.config), flags.overrides
+    )
     settings, game = freeze(config), getattr(flags, "game", None)
     if game or flags.command in _ONE_GAME:
-        return to_config(mixture.only(settings, game or mixture.MAIN))
+        config = to_config(mixture.only(settings, game or mixture.MAIN))
+    if own and not flags.trust_code:
+        _check_consent(freeze(config), flags)
     return config
+
+
+def _preset(flags: Namespace) -> str:
+    """Where a new run starts. `kuhn_tiny` has opponents and a recipe that suit no other game."""
+    return "kuhn_tiny" if flags.overrides.get("game.name", "kuhn") == "kuhn" else "tiny"
+
+
+def _runs_own(flags: Namespace) -> ConfigDict | None:
+    """The config in the work directory, or None for a run that is yet to start."""
+    override(default_config(), flags.overrides)  # A typo need not wait for JAX.
+    from mage_jax.devices.startup import start_up
+    from mage_jax.workdir.layout import Workdir
+
+    start_up()
+    workdir = Workdir(flags.workdir)
+    if flags.command == "train" and not workdir.holds_run():
+        return None
+    config = to_config(workdir.read_settings())
+    if file := flags.overrides.get("prompts.file"):  # It is newer than the wording that is stored.
+        config.prompts.update(read_wording(file))
+    return config
+
+
+def _check_consent(settings: Settings, flags: Namespace) -> None:
+    """Raises unless the user has named all the code that would run, earlier or in these flags."""
+    from mage_jax.session import consent
+    from mage_jax.workdir.layout import Workdir
+
+    parts = consent.TRAINING if flags.command == "train" else consent.PLAYING
+    stored = consent.named_code(Workdir(flags.workdir).read_settings())
+    typed = " ".join(flags.overrides.values())
+    code = consent.named_code(settings, parts)
+    consent.check(name for name in code if name in stored and name not in typed)
 
 
 def _print(result: Any, flags: Namespace) -> None:

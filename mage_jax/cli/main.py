@@ -111,7 +111,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         if not equals:
             raise UserError(f"Write {argument}=VALUE, with '=' and no space.")
         overrides[name] = value
-    flags = _make_parser().parse_args(others, argparse.Namespace(overrides=overrides))
+    flags = _make_parser().parse_args(others, argparse.Namespace(overrides=overrides, config=None))
     if overrides and flags.command in _WITHOUT_CONFIG:
         raise UserError(f"'{flags.command}' takes a run as it is, so leave out {_OVERRIDE}…")
     if flags.command in ("eval", "prompts") and flags.workdir is None and flags.config is None:
@@ -183,6 +183,13 @@ def _make_parser() -> argparse.ArgumentParser:
     export.add_argument("--to", required=True, metavar="DIR", help="a new or empty folder")
     export.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
     export.add_argument("--adapter", action="store_true", help="keep LoRA as a PEFT adapter")
+
+    for each in (train, score, prompts, league, play, export):
+        each.add_argument(
+            "--trust-code",
+            action="store_true",
+            help="run the code that the work directory names, even if you never named it",
+        )
 
     plan = command("plan", "Compile a config for TPUs or GPUs, without any, and see if it fits.")
     plan.add_argument("--config", required=True, help=config)

@@ -75,7 +75,7 @@ def play(
 def print_prompts(workdir: str | None, config: ConfigDict) -> None:
     """Prints each turn of a meta-episode of random actions and scripted notes, with no weights."""
     session = open_session(config, workdir)
-    runner = MetaEpisodeRunner(session.game, session.settings, session.codec)
+    runner = MetaEpisodeRunner(session.game, session.limited_settings, session.codec)
     with printing_to_stderr():
         meta = at_once(runner.play(demonstration_matchups(session.games, 1)[0]))
     for turn in meta.turns:
@@ -91,7 +91,7 @@ def _lineup(session: Session, named: Contestant | None, seed: int) -> Lineup:
     seats = session.game.seats
     if named or seats == 1:
         return (named,) * (seats - 1) if named else ()
-    pool = fixed_part(parse_pool(session.settings.population.opponents))
+    pool = fixed_part(parse_pool(session.limited_settings.population.opponents))
     return (*draw_lineups(pool, seats - 1, 1, seeds.derive("play", "lineup", seed))[0], PERSON)
 
 
@@ -104,10 +104,10 @@ class _NarratedRunner(MetaEpisodeRunner):
 
     def __init__(self, session: Session, matchup: Matchup) -> None:
         self._watching = PERSON not in matchup.opponents
-        rollout = session.settings.rollout
+        rollout = session.limited_settings.rollout
         if not self._watching:  # Losing an episode should not end a person's game.
             rollout = dataclasses.replace(rollout, stop_on_success=False)
-        settings = dataclasses.replace(session.settings, rollout=rollout)
+        settings = dataclasses.replace(session.limited_settings, rollout=rollout)
         super().__init__(session.game, settings, session.codec)
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._session = session

@@ -114,16 +114,19 @@ def _parse(text: str, kind: Any) -> Any:
 
 def with_file_read(prompts: PromptSettings) -> PromptSettings:
     """`prompts` with the file's wording in place of its name, so that a run does not need it."""
-    if not prompts.file:
-        return prompts
+    wording = read_wording(prompts.file) if prompts.file else {}
+    unset = {name: text for name, text in wording.items() if getattr(prompts, name) == DEFAULT}
+    return dataclasses.replace(prompts, file="", **unset)
+
+
+def read_wording(file: str) -> dict[str, str]:
+    """The templates in a TOML file of prompts."""
     try:
-        written = tomllib.loads(paths.local(prompts.file).read_text(encoding="utf-8-sig"))
+        written = tomllib.loads(paths.local(file).read_text(encoding="utf-8-sig"))
         for name in written.keys() - set(TEMPLATES):
             raise unknown("prompt", name, TEMPLATES)
         checked = freeze({"prompts": written}).prompts
-    except (OSError, ValueError, UserError) as error:
-        raise UserError(f"Cannot use the prompts in {prompts.file}: {error}") from error
+    except (OSError, ValueError, RecursionError, UserError) as error:
+        raise UserError(f"Cannot use the prompts in {file}: {error}") from error
     # A string of several lines ends with a line break, which is no part of the wording.
-    wording = {name: getattr(checked, name).removesuffix("\n") for name in written}
-    unset = {name: text for name, text in wording.items() if getattr(prompts, name) == DEFAULT}
-    return dataclasses.replace(prompts, file="", **unset)
+    return {name: getattr(checked, name).removesuffix("\n") for name in written}

@@ -10,6 +10,8 @@ from typing import Any
 _LONGEST_WAIT_SECONDS = 2**31 // 1000  # The system takes a wait in 32 bits of milliseconds.
 DEFAULT = "{default}"
 SCRIPTED = "scripted"
+ASSUMED_PROMPT_TOKENS = 1024  # Where no game is loaded, and the config gives no length.
+_RESPONSE_TOKENS = 256
 
 
 def setting(default: Any, doc: str, **limits: Any) -> Any:
@@ -93,7 +95,7 @@ class PopulationSettings:
         (),
         "Training opponents, each `name` or `name=weight`: a script, `snapshots`, `mirror`,"
         " `run:WORKDIR[@STEP]`, `model:SOURCE` or `api:MODEL`. Each other seat is drawn from them."
-        " Empty for a one-seat game.",
+        " By default `random`, in a game with several seats.",
     )
     snapshot_every: int = setting(0, "Steps between snapshots; 0 takes none.", least=0)
     capacity: int = setting(16, "Most snapshots in the population.", least=1, most=1024)
@@ -155,7 +157,11 @@ class RolloutSettings:
     )
     temperature: float = setting(1.0, "Sampling temperature in training.", above=0)
     prompt_tokens: int = setting(
-        1024, "Longest prompt; the oldest memory is dropped to fit.", least=1, most=2**20
+        0,
+        "Longest prompt; the oldest memory is dropped to fit. With 0 prompts [grow](#sizes) as play"
+        " needs.",
+        least=0,
+        most=2**20,
     )
     blocks_after: int = setting(
         10,
@@ -164,7 +170,7 @@ class RolloutSettings:
         least=1,
     )
     response_tokens: int = setting(
-        256, "Longest free-text response or constrained action.", least=1, most=2**20
+        0, "Longest free-text response or listed action; 0 allows 256.", least=0, most=2**20
     )
     note_tokens: int = setting(2, "Longest constrained reflection.", least=1, most=4096)
     note_words: tuple[str, ...] = setting(
@@ -178,11 +184,19 @@ class RolloutSettings:
     )
 
     @property
-    def sequence_tokens(self) -> int:
-        """The most tokens that a prompt and its response hold together."""
+    def longest_response(self) -> int:
+        return self.response_tokens or _RESPONSE_TOKENS
+
+    @property
+    def longest_reply(self) -> int:
+        """A response or a note."""
         has_bare_notes = self.constrained and self.memory not in ("history", "none")
-        note = self.note_tokens if has_bare_notes else 0
-        return self.prompt_tokens + max(self.response_tokens, note)
+        return max(self.longest_response, self.note_tokens if has_bare_notes else 0)
+
+    @property
+    def sequence_tokens(self) -> int:
+        """A prompt and its reply, as far as the config alone can tell."""
+        return (self.prompt_tokens or ASSUMED_PROMPT_TOKENS) + self.longest_reply
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,7 +229,7 @@ class PromptSettings:
     memory: str = _template("Shows the note of an earlier episode.", "note", "episode")
     action: str = _template("Asks for an action.", "actions", "episode")
     reflection: str = _template("Asks for a note.", "episode")
-    retry: str = _template("Follows a reply without a legal action.", "actions")
+    retry: str = _template("Follows a reply without a legal action.", "actions", "reason")
     file: str = setting(
         "", "A TOML file with any of the fields above that the config leaves alone."
     )
@@ -247,7 +261,7 @@ class CreditSettings:
     )
     redraws: int = setting(
         0,
-        "Dynamic sampling: how often a group whose advantages are all 0 may be replaced.",
+        "Dynamic sampling: how often a group whose members all score alike may be replaced.",
         least=0,
         most=100,
     )
@@ -306,7 +320,12 @@ class OptimizerSettings:
         "The [optimiser](losses.md#optimisers-and-schedules); `sgd` has momentum 0.9.",
         one_of=("adamw", "adafactor", "lion", "muon", "sgd"),
     )
-    learning_rate: float = setting(1e-6, "The learning rate at its peak.", least=0, most=100)
+    learning_rate: float | None = setting(
+        None,
+        "The learning rate at its peak; by default [it suits what is trained](#learning-rates).",
+        least=0,
+        most=100,
+    )
     warmup_steps: int = setting(
         0, "Steps over which it first rises linearly.", least=0, most=10**12
     )
@@ -336,8 +355,11 @@ class WarmStartSettings:
         (), "The sorts of note that scripted play writes, equally often; by default all the game's."
     )
     batch: int = setting(64, "Meta-episodes, or lines of the file, in a step.", least=1, most=65536)
-    learning_rate: float = setting(
-        1e-5, "Its first learning rate, which falls linearly.", above=0, most=100
+    learning_rate: float | None = setting(
+        None,
+        "Its first learning rate, which falls linearly; by default as for `optimizer`.",
+        above=0,
+        most=100,
     )
 
 
@@ -353,7 +375,7 @@ class LearnerSettings:
         least=0,
     )
     row_tokens: int = setting(
-        0, "Length of a packed row; 0 is the longest prompt and response.", least=0, most=2**21
+        0, "Length of a packed row; 0 suits the step's longest turn.", least=0, most=2**21
     )
     rows_per_device: int = setting(1, "Rows of a micro-batch on each device.", least=1, most=2**16)
     logit_chunk: int = setting(256, "Tokens of a row whose logits exist at once.", least=1)
@@ -365,7 +387,7 @@ class SamplerSettings:
     rows: int = setting(128, "Most responses that a host decodes at once.", least=1, most=2**16)
     cache_tokens: int = setting(
         0,
-        "Size of a host's KV cache; 0 holds `rows` sequences of full length.",
+        "Size of a host's KV cache; 0 holds `rows` sequences, if the device has room.",
         least=0,
         most=2**30,
     )
@@ -434,3 +456,7 @@ class Settings:
     checkpoint: CheckpointSettings = part(CheckpointSettings)
     transcripts: TranscriptSettings = part(TranscriptSettings)
     wandb: WandbSettings = part(WandbSettings)
+
+    def with_prompt_tokens(self, limit: int) -> "Settings":
+        rollout = dataclasses.replace(self.rollout, prompt_tokens=limit)
+        return dataclasses.replace(self, rollout=rollout)

@@ -131,6 +131,10 @@ def _build(kind: Any, values: Any, prefix: str) -> Any:
 
 def _checked(name: str, value: Any, field: dataclasses.Field) -> Any:
     kind: Any = field.type
+    if kind == float | None:
+        if value is None:
+            return None
+        kind = float
     if kind in (int, float):
         fits = type(value) in (int, float) and abs(value) < 1e308 and kind(value) == value
     elif kind == STRINGS:

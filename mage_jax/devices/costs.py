@@ -199,7 +199,7 @@ def estimate(settings: Settings, placement: Placement) -> Estimate:
     shape, rows = sampler.decoder.architecture, sampler.shapes.full_rows
     peak = peak_of(mesh.devices.flat[0].device_kind)
     turns = rollout.groups * rollout.group_size * rollout.episodes
-    prompt, response = rollout.prompt_tokens, rollout.sequence_tokens - rollout.prompt_tokens
+    prompt, response = rollout.sequence_tokens - rollout.longest_reply, rollout.longest_reply
 
     context = prompt + response // 2
     head = 2 * shape.vocabulary * shape.width

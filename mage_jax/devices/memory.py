@@ -138,19 +138,25 @@ def device_limit() -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
-def with_cache_that_fits(settings: Settings, shape: Architecture) -> Settings:
-    """`settings` with a KV cache of at most a quarter of this host's memory.
+def most_cache_tokens(settings: Settings, shape: Architecture) -> int:
+    """The KV cache that takes a quarter of this host's memory. In less, requests only wait."""
+    token_bytes = _number_bytes(settings) * shape.layers * 2 * shape.kv_heads * shape.head_size
+    return (device_limit() or _share_of_host()) * len(jax.local_devices()) // 4 // token_bytes
 
-    A cache sized for a pod's host may not fit here. In a smaller one, requests only wait.
-    """
-    limit = device_limit() or _share_of_host()
-    number_bytes = 2 if device_limit() and settings.model.dtype != "float32" else 4
-    token_bytes = number_bytes * shape.layers * 2 * shape.kv_heads * shape.head_size
-    sequence = settings.rollout.sequence_tokens
-    most = max(sequence, limit * len(jax.local_devices()) // 4 // token_bytes)
-    wanted = settings.sampler.cache_tokens or settings.sampler.rows * sequence
-    sampler = dataclasses.replace(settings.sampler, cache_tokens=min(wanted, most))
-    return dataclasses.replace(settings, sampler=sampler)
+
+def most_row_tokens(settings: Settings, shape: Architecture) -> int:
+    """The longest rows whose activations, by a rough count, take a quarter of a device's memory."""
+    kept = 1 if settings.learner.remat else shape.layers
+    numbers = shape.layers * shape.width + kept * (8 * shape.width + 4 * shape.mlp_width)
+    linear = _number_bytes(settings) * numbers
+    # A CPU keeps each layer's scores. An accelerator has only the mask, and blocks of scores.
+    quadratic = 4 if device_limit() else 4 * kept * shape.heads
+    budget = (device_limit() or _share_of_host()) / 4 / settings.learner.rows_per_device
+    return int((math.sqrt(linear**2 + 4 * quadratic * budget) - linear) / (2 * quadratic))
+
+
+def _number_bytes(settings: Settings) -> int:
+    return 2 if device_limit() and settings.model.dtype != "float32" else 4
 
 
 def check_fit(settings: Settings, placement: Placement) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.sharding import Mesh
 
 from mage_jax.config.settings import MeshSettings, Settings
 from mage_jax.errors import UserError
-from mage_jax.learning.batches import RowShape
+from mage_jax.learning.batches import RowShape, row_for
 from mage_jax.learning.gradient import LearnerSpec
 from mage_jax.learning.loss import load_objective
 from mage_jax.models import attention, sharding, weights
@@ -24,6 +25,15 @@ from mage_jax.tokens.requests import Tokens
 
 # Of a device's memory, for a whole copy of the weights. The rest is for the cache and the learner.
 _WEIGHTS_SHARE = 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """The length of a prompt and its reply to start with, and how far the rest may grow."""
+
+    sequence_tokens: int
+    cache_tokens: int = sys.maxsize
+    row_tokens: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +79,7 @@ def place(
     devices: Sequence[jax.Device],
     local_devices: Sequence[jax.Device],
     device_bytes: int | None = None,
+    room: Room | None = None,
 ) -> Placement:
     """Decides the meshes, the type of the arithmetic and the shapes of every program.
 
@@ -76,8 +87,10 @@ def place(
       devices: Those of all hosts, for the learner.
       local_devices: This host's, for its sampler.
       device_bytes: The memory of each, if they are only described.
+      room: By default, just what the settings say.
     """
     model, learner = settings.model, settings.learner
+    room = room or Room(settings.rollout.sequence_tokens)
     mesh = _training_mesh(settings.mesh, devices)
     on_cpu = sharding.platform(mesh) == "cpu"
     automatic = "float32" if on_cpu else "bfloat16"
@@ -85,11 +98,14 @@ def place(
     decoder = Decoder(architecture, mesh, dtype, model.lora_rank, model.lora_alpha, learner.remat)
 
     multiple = 1 if on_cpu else attention.KERNEL_MULTIPLE
-    tokens = -(-(learner.row_tokens or settings.rollout.sequence_tokens) // multiple) * multiple
+    follows_play = room.row_tokens and not (learner.row_tokens or settings.rollout.prompt_tokens)
+    most = room.row_tokens // multiple * multiple if follows_play else 0
+    wanted = min(row_for(room.sequence_tokens), most) or learner.row_tokens or room.sequence_tokens
+    tokens = -(-wanted // multiple) * multiple
     count = learner.rows_per_device * mesh.shape["data"] * mesh.shape["fsdp"]
     # Each length is compiled, which pays only where a row takes seconds.
     shorter = tuple(tokens * quarters // 4 for quarters in (3, 2, 1)) if is_slow(decoder) else ()
-    rows = RowShape(count, tokens, min(learner.logit_chunk, tokens), shorter)
+    rows = RowShape(count, tokens, min(learner.logit_chunk, tokens), shorter, most)
     learner_spec = LearnerSpec(
         decoder=decoder,
         loss=settings.loss,
@@ -97,7 +113,7 @@ def place(
         attention=model.attention,
         chunk=rows.chunk,
         objective=load_objective(settings.loss),
-        response_tokens=settings.rollout.response_tokens,
+        response_tokens=settings.rollout.longest_response,
     )
 
     ordered = sorted(local_devices, key=lambda device: device.id)
@@ -107,7 +123,9 @@ def place(
         for at in range(0, len(ordered), size)
     )
     sampler = decoder.clone(mesh=first, remat=False)
-    shapes = choose_shapes(settings, sampler, 1 + len(others))
+    shapes = choose_shapes(
+        settings, sampler, 1 + len(others), room.sequence_tokens, room.cache_tokens
+    )
     backend = choose_backend(sampler, model.attention)
     sampler_spec = SamplerSpec(sampler, shapes, model.attention, stop_tokens, backend, (*others,))
     return Placement(learner_spec, rows, sampler_spec)

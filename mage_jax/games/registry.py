@@ -2,10 +2,13 @@
 
 import dataclasses
 import inspect
+import os
 import random
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from mage_jax import paths
 from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError, unknown
 from mage_jax.games.protocol import Episode, Game, Opponent
@@ -30,7 +33,7 @@ BUILT_IN = {
     "gymnasium": "mage_jax.games.adapters.gymnasium:GymnasiumGame",
 }
 ADAPTERS = ("textarena", "gymnasium")  # These run code that is not ours.
-PATH_OPTIONS = ("data", "levels", "evaluation_levels")  # In built-in games, these name files.
+_PATH_OPTIONS = ("data", "levels", "evaluation_levels")  # In built-in games, these name files.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +76,39 @@ def load_opponent(game: Game, name: str) -> Opponent:
     """`random`, one of the game's own, or the class at `module:Class` or `file.py:Class`."""
     if name == "random":
         return RandomOpponent()
-    _, colon, attribute = name.rpartition(":")
-    if colon and attribute.isidentifier() and attribute[0].isupper():
+    if names_class(name):
         return _import_class(name, Opponent)()
     return game.opponent(name)
+
+
+def names_class(opponent: str) -> bool:
+    """Whether the name of a scripted `opponent` is an import path."""
+    _, colon, attribute = opponent.rpartition(":")
+    return bool(colon) and attribute.isidentifier() and attribute[0].isupper()
+
+
+def imported_by(name: str, options: Mapping[str, Any]) -> str:
+    """The import path that loading a game follows, if it has a colon, as Gymnasium's ids can."""
+    return str(options.get("name", "")) if name == "gymnasium" else name
+
+
+def named_files(name: str, options: Mapping[str, Any]) -> dict[str, str]:
+    """The absolute path of each option of a game that names a file or a folder.
+
+    In a game of the user's own, that is any option that looks like a path and leads somewhere.
+    """
+
+    def is_path(option: str, text: str) -> bool:
+        if name in BUILT_IN:
+            return option in _PATH_OPTIONS
+        looks_so = option in _PATH_OPTIONS or re.search(r"\w[./]\w|\w/$", text)
+        return bool(looks_so) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+
+    return {
+        option: str(paths.local(value).resolve())
+        for option, value in options.items()
+        if value and isinstance(value, str) and is_path(option, value)
+    }
 
 
 def _import_class(path: str, base: type) -> Any:

@@ -12,6 +12,8 @@ import numpy as np
 from mage_jax.forest import Forest, bucket, coarse_bucket
 from mage_jax.tokens.requests import Response, Tokens
 
+_SHORTEST_ROW, _LONGEST_SHARED_ROW = 128, 1024
+
 
 @flax.struct.dataclass
 class Targets:
@@ -65,12 +67,27 @@ class RowShape:
 
     Attributes:
       shorter: Other lengths that a mini-batch's rows may have, if that saves padding.
+      most: If set, `tokens` is only what to expect, and a step's rows follow its turns up to this.
     """
 
     rows: int
     tokens: int
     chunk: int
     shorter: tuple[int, ...] = ()
+    most: int = 0
+
+    def holding(self, longest: int) -> "RowShape":
+        """The shape for a step whose `longest` turn has so many tokens.
+
+        It depends on that step alone, so a resumed run packs as an unbroken one does.
+        """
+        if not self.most and longest <= self.tokens:
+            return self
+        tokens = row_for(longest)
+        if longest <= self.most < tokens:
+            tokens = self.most
+        shorter = tuple(tokens * length // self.tokens for length in self.shorter)
+        return dataclasses.replace(self, tokens=tokens, shorter=shorter)
 
     def target_bucket(self, targets: int) -> int:
         """The padded number of a row's targets. Unused chunks cost nothing, so it is coarse."""
@@ -92,6 +109,17 @@ class Counts:
     packed: int
     padded: int
     open: int
+
+
+def row_for(longest: int) -> int:
+    """A row's length for turns of up to `longest` tokens, from a short ladder of lengths.
+
+    A short row holds two such turns, so that they can share a prefix. In a long one, attention
+    would cost more than that saves.
+    """
+    wanted = max(longest, min(2 * longest, _LONGEST_SHARED_ROW))
+    length = bucket(wanted, _SHORTEST_ROW)
+    return length * 3 // 4 if _LONGEST_SHARED_ROW < wanted <= length * 3 // 4 else length
 
 
 def microbatch_bucket(microbatches: int) -> int:

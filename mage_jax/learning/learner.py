@@ -52,11 +52,11 @@ def make_examples(
 
 
 def minibatches(
-    examples: list[Example], learner: LearnerSettings, row_tokens: int, seed: int
+    examples: list[Example], learner: LearnerSettings, rows: RowShape, seed: int
 ) -> list[list[Example]]:
     """`examples` in parts of the size that `learner` sets, one for each optimiser step."""
     if learner.minibatch_rows:
-        return _by_rows(examples, learner.minibatch_rows, row_tokens, seed)
+        return _by_rows(examples, learner.minibatch_rows, _holding(rows, examples).tokens, seed)
     return _by_turns(examples, learner.minibatch_turns or max(len(examples), 1))
 
 
@@ -79,9 +79,10 @@ class Learner:
     def learn(self, minibatches: Sequence[Sequence[Example]], rates: Rates) -> dict[str, float]:
         """One optimiser step for each mini-batch. Each is packed while the one before it runs."""
         counts: list[Counts] = []
+        rows = _holding(self.rows, itertools.chain.from_iterable(minibatches))
 
         def prepare(examples: Sequence[Example]) -> Batch:
-            batch, count = pack(examples, self.rows)
+            batch, count = pack(examples, rows)
             counts.append(count)
             return update.place_batch(batch, self.spec.decoder.mesh)
 
@@ -111,6 +112,10 @@ class Learner:
                 )
         row, self.updating = _summarise(results, counts), False
         return row
+
+
+def _holding(rows: RowShape, examples: Iterable[Example]) -> RowShape:
+    return rows.holding(max((len(example.context) for example in examples), default=1))
 
 
 def _by_turns(examples: list[Example], most: int) -> list[list[Example]]:

@@ -39,6 +39,7 @@ class TrainState:
 def rates_at(step: int, settings: Settings) -> Rates:
     """The rates of training step `step`, from 1. They ignore `steps`, so a run can be extended."""
     optimizer, loss = settings.optimizer, settings.loss
+    assert optimizer.learning_rate is not None
     fallen = _progress(step - 1, optimizer.decay_steps)
     entropy_weight = loss.entropy_weight * (1 - fallen * (1 - loss.final_entropy_share))
     return Rates(optimizer.learning_rate * _share_of_peak(step, optimizer), entropy_weight)

@@ -31,6 +31,7 @@ WEIGHT_FILES = (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
 )
+_KINDS = {"text": (*TEXT_FILES, ADAPTER_CONFIG), "weights": WEIGHT_FILES}
 RETRY_SECONDS = (1, 2, 4, 8, 16)  # The waits between tries, while the hub says that it is busy.
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
 
@@ -41,11 +42,20 @@ class ModelFiles:
     Attributes:
       revision: The branch, tag or commit of a source on the hub. The first fetch makes it a commit.
       base_revision: For an adapter, the commit of its base model, in place of the one it names.
+      fingerprints: What `fingerprint` gave when a run began. Files that differ are refused.
+      copy: For an earlier run as the source, where this run holds its copy of it.
     """
 
     def __init__(
-        self, source: str, revision: str | None = None, base_revision: str | None = None
+        self,
+        source: str,
+        revision: str | None = None,
+        base_revision: str | None = None,
+        fingerprints: Mapping[str, Any] | None = None,
+        copy: epath.Path | None = None,
     ) -> None:
+        self.fingerprints = fingerprints or {}
+        self.copy = copy
         self.source = source
         self.revision = revision
         self.base_revision = base_revision
@@ -65,7 +75,9 @@ class ModelFiles:
             raise UserError(f"{path} names no base model in base_model_name_or_path.")
         if not isinstance(revision, str | None):
             raise UserError(f"The revision in {path} must be text, not {revision!r}.")
-        return ModelFiles(name, self.base_revision or revision or None)
+        return ModelFiles(
+            name, self.base_revision or revision or None, fingerprints=self.fingerprints.get("base")
+        )
 
     @functools.cached_property
     def text_folder(self) -> Path:
@@ -88,17 +100,36 @@ class ModelFiles:
 
     @functools.cached_property
     def _own_text(self) -> Path:
-        return self._fetch((*TEXT_FILES, ADAPTER_CONFIG))
+        return self._fetch("text")
 
     @functools.cached_property
     def weights_folder(self) -> Path:
-        return self._fetch(WEIGHT_FILES)
+        return self._fetch("weights")
 
-    def _fetch(self, files: Sequence[str]) -> Path:
-        folder = fetch(self.source, files, self.revision)
+    def fingerprint(self) -> dict[str, Any]:
+        """Of its files and of its base model's. On the hub, their commits serve instead."""
+        own: dict[str, Any] = {}
+        if not is_on_hub(self.source):
+            own["text"] = _fingerprint(self._own_text, "text")
+            own["weights"] = _fingerprint(self.weights_folder, "weights")
+        return own | {"base": self.base.fingerprint()} if self.is_adapter else own
+
+    def _fetch(self, kind: str) -> Path:
+        folder = fetch(self.source, _KINDS[kind], self.revision)
+        if kind in self.fingerprints and self.fingerprints[kind] != _fingerprint(folder, kind):
+            what = "config or tokenizer" if kind == "text" else kind
+            raise UserError(
+                f"The {what} in {self.source} changed after this run began from that model. Put the"
+                " model back as it was, or give the path of a copy in the run's config.json."
+            )
         if is_on_hub(self.source):
             self.revision = folder.name  # The hub's cache names a folder by its commit.
         return folder
+
+
+def _fingerprint(folder: Path, kind: str) -> str:
+    found = {path for pattern in _KINDS[kind] for path in folder.glob(pattern) if path.is_file()}
+    return paths.contents_fingerprint(found)
 
 
 def text_files(folder: Path) -> dict[str, Path]:

@@ -6,7 +6,7 @@ import datetime
 import json
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +49,14 @@ class ModelSpec:
     Attributes:
       revision: The commit of a source on the hub, or the step of one that is an earlier run.
       base_revision: For an adapter, the commit of its base model on the hub.
+      fingerprints: Of the files of a source that is a folder.
     """
 
     architecture: Architecture
     chat: ChatFormat
     revision: str | None = None
     base_revision: str | None = None
+    fingerprints: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def starts_at_random(model: ModelSettings) -> bool:

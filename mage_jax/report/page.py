@@ -136,7 +136,7 @@ def opponent_tables(variant: Variant) -> list[OpponentTable]:
 
 def _table(variant: Variant, game: str, evaluations: list[JsonObject]) -> OpponentTable:
     field = f"game.mixture.{game}.opponents" if game else "population.opponents"
-    pool = fixed_part(parse_pool(variant.runs[0].fields.get(field, ())))
+    pool = fixed_part(parse_pool(variant.runs[0].fields.get(field) or ("random",)))
     shares = {WHOLE_POOL: 1.0} | {opponent.name: share for opponent, share in pool.items()}
     played = [row for evaluation in evaluations for row in evaluation["rows"]]
     episodes = reported_episodes(max(row["episode"] for row in played), MOST_EPISODES_SHOWN)

@@ -69,9 +69,7 @@ class MetaEpisodeRunner:
         if isinstance(contestant, Script):
             first = len(matchup.memory) - len(matchup.replayed)
             return ScriptedPlayer(self._script(contestant.name), seed, first)
-        model: Model = SampledModel(
-            contestant.name, self._codec, self._settings.rollout.prompt_tokens
-        )
+        model: Model = SampledModel(contestant.name, self._codec, self._prompter.limit)
         kind: Callable[..., ModelPlayer] = ModelPlayer
         if isinstance(contestant, Endpoint):
             model = HostedModel(contestant.model, self._settings.api, must_finish=place > 0)

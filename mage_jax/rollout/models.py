@@ -95,7 +95,8 @@ class SampledModel(Model):
         if len(prompt) > self.prompt_tokens:
             raise UserError(
                 f"The rules and one observation take {len(prompt)} tokens, but"
-                f" rollout.prompt_tokens is {self.prompt_tokens}. Raise it."
+                f" rollout.prompt_tokens is {self.prompt_tokens}. Raise it, or if it is 0 in the"
+                " config, any learner.row_tokens or sampler.cache_tokens that holds it down."
             )
         return Request(prompt, self.policy, seed, segments_of(form, self.codec, thinking))
 

@@ -19,6 +19,7 @@ from mage_jax.rollout.replies import NOTE, Form, Guided, Tagged, spell_as_listed
 from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import given_response
 
+_LONGEST_REASON = 500  # In characters.
 _UNUSED_RNG = random.Random(0)  # Seeding costs more than most scripted moves.
 
 
@@ -41,9 +42,10 @@ class ModelPlayer(Player):
     _moves: int = 0  # In this episode.
     _paid: float = 0.0
     _failed: bool = False
+    _reason: str = ""  # Why the game refused its latest action, if it said.
 
     def begin(self, episode: Episode, seat: int) -> None:
-        self._moves, self._paid, self._failed = 0, 0.0, False
+        self._moves, self._paid, self._failed, self._reason = 0, 0.0, False, ""
 
     async def act(self, view: View) -> str | None:
         asking: Asking = "retry" if self._failed else "play"
@@ -58,6 +60,7 @@ class ModelPlayer(Player):
         if move.refusal and held_to_list:  # The game's fault.
             raise move.refusal
         self._moves, self._failed = self._moves + 1, not move.legal
+        self._reason = _reason_for(move)
         self._judge(self._failed, move.action)
 
     def pay(self, reward: float) -> None:
@@ -87,7 +90,7 @@ class ModelPlayer(Player):
         episode = len(self.memory.episodes) + (2 if reflecting else 1)
         seed = self.draws.of_turn(episode, len(self.turns), "note" if reflecting else self._moves)
         conversation, dropped = self.prompter.ask(
-            asking, view, self.memory, self.codec, self.may_cut
+            asking, view, self.memory, self.codec, self.may_cut, self._reason
         )
         reply = await self.reply(conversation, form, seed, view)
         meant_to_fill_its_limit = reflecting and not self.prompter.replies.is_free
@@ -111,7 +114,13 @@ class ModelPlayer(Player):
         penalty = rollout.invalid_penalty * invalid
         penalty += self.prompter.replies.length_penalty(turn.response)
         penalty += rollout.note_penalty * wrote_note
-        self.turns[-1] = dataclasses.replace(turn, invalid=invalid, action=action, penalty=penalty)
+        self.turns[-1] = dataclasses.replace(
+            turn,
+            invalid=invalid,
+            action=action,
+            refusal=self._reason if action else "",
+            penalty=penalty,
+        )
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -176,6 +185,12 @@ class ReplayingPlayer(Player):
 
     async def act(self, view: View) -> str | None:
         return next(self._actions)
+
+
+def _reason_for(move: Move) -> str:
+    """Many games raise `IllegalAction` with only the action, which is no reason."""
+    reason = str(move.refusal or "").strip()
+    return "" if reason == (move.action or "").strip() else as_message(reason[:_LONGEST_REASON])
 
 
 def scripted_notes(game: Game, view: View, sorts: Sequence[str]) -> list[str]:

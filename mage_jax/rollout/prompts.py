@@ -8,11 +8,12 @@ import dataclasses
 import functools
 import itertools
 import re
-from typing import Literal
+import sys
+from typing import Literal, Protocol
 
 from mage_jax.config.settings import DEFAULT, PromptSettings, RolloutSettings
 from mage_jax.errors import UserError, origin
-from mage_jax.games.protocol import Game, View
+from mage_jax.games.protocol import View
 from mage_jax.messages import Conversation
 from mage_jax.rollout.memory import MEMORIES, Memory
 from mage_jax.rollout.records import Recollection
@@ -26,7 +27,7 @@ Entry = tuple[str, ...]  # The blocks of one earlier episode.
 _SAME_OPPONENT = "Your opponent stays the same in every episode."
 _SAME_PLAYERS = "The other players stay the same in every episode."
 _SAME_START = "Every episode has the same start."
-_LAST_WAS_INVALID = "Your last reply held no legal action, and used up a turn."
+_LAST_WAS_INVALID = "Your last reply held no legal action, and used up a turn. {reason}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,11 @@ class Prompt:
     def conversation(self) -> Conversation:
         return Conversation.asking(*map(_as_line, self.blocks()), system=self.system)
 
+    @property
+    def droppable(self) -> int:
+        """How many entries `without_oldest` can leave out."""
+        return len(self.memory) + len(self.events[1:-1])
+
     def without_oldest(self, count: int) -> "Prompt":
         """The prompt less `count` entries: memories, and then events from the second on."""
         events = (*self.events[:1], *self.events[1 + max(0, count - len(self.memory)) :])
@@ -63,17 +69,29 @@ class Prompt:
         return dataclasses.replace(self, events=tuple(each[:characters] for each in self.events))
 
 
+class Described(Protocol):
+    """All that prompts need to know of a game."""
+
+    @property
+    def rules(self) -> str: ...
+
+    @property
+    def seats(self) -> int: ...
+
+
 class Prompter:
     """Words the prompts of one game under one protocol.
 
     Attributes:
+      limit: The most tokens of a prompt.
       replies: The format of the replies that the prompts ask for.
       new_memory: Makes a seat's memory, of the design that the prompts show, from a state.
       wording: The config's templates, with each `{default}` spelt out.
     """
 
-    def __init__(self, game: Game, rollout: RolloutSettings, prompts: PromptSettings) -> None:
+    def __init__(self, game: Described, rollout: RolloutSettings, prompts: PromptSettings) -> None:
         self.rollout = rollout
+        self.limit = rollout.prompt_tokens or sys.maxsize
         self.replies = reply_format(rollout)
         self.new_memory = MEMORIES[rollout.memory]
         self.wording = wording = self._spelt_out(prompts, game.seats)
@@ -89,11 +107,14 @@ class Prompter:
         if prompts.builder:
             self._builder = import_function(prompts.builder, "prompts.builder")
 
-    def word(self, asking: Asking, view: View, memory: Memory) -> Prompt:
-        """The prompt for `view`, however long it is."""
+    def word(self, asking: Asking, view: View, memory: Memory, reason: str = "") -> Prompt:
+        """The prompt for `view`, however long it is. A retry gives the game's `reason`, if any."""
         earlier = memory.episodes if memory.remembers else []
         number, actions = len(earlier) + 1, ", ".join(view.actions)
-        asked = (each.format(actions=actions, episode=number) for each in self._asking[asking])
+        templates = (
+            each if reason else each.replace(" {reason}", "") for each in self._asking[asking]
+        )
+        asked = (each.format(actions=actions, episode=number, reason=reason) for each in templates)
         prompt = Prompt(
             rules=self._rules,
             memory=tuple(map(self._entry, itertools.count(memory.forgotten + 1), memory.show())),
@@ -106,7 +127,13 @@ class Prompter:
         return self._build(prompt, kind, view, earlier) if self._builder else prompt
 
     def ask(
-        self, asking: Asking, view: View, memory: Memory, codec: Codec, may_cut: bool = False
+        self,
+        asking: Asking,
+        view: View,
+        memory: Memory,
+        codec: Codec,
+        may_cut: bool = False,
+        reason: str = "",
     ) -> tuple[Conversation, int]:
         """The prompt as `fit` gives it, and how many entries it lacks in all.
 
@@ -114,13 +141,17 @@ class Prompter:
         long meta-episode, a prompt that overflows has `memory` forget its older half, and the next
         ones extend it again. A turn then costs the same however many episodes came before.
         """
-        limit, episodes = self.rollout.prompt_tokens, len(memory.episodes) * memory.remembers
+        limit, episodes = self.limit, len(memory.episodes) * memory.remembers
         memory.forgotten = max(memory.forgotten, episodes - limit)  # Each takes a token at least.
-        conversation, dropped = fit(self.word(asking, view, memory), codec, limit, may_cut)
+        conversation, dropped = fit(self.word(asking, view, memory, reason), codec, limit, may_cut)
         shown = episodes - memory.forgotten
         if dropped and shown > 1 and memory.updates >= self.rollout.blocks_after:
             memory.forgotten = episodes - max(1, (shown - dropped + 1) // 2)
-            conversation, dropped = fit(self.word(asking, view, memory), codec, limit, may_cut)
+            conversation, dropped = fit(
+                self.word(asking, view, memory, reason), codec, limit, may_cut
+            )
+        if reason and len(codec.encode_prompt(conversation).tokens) > limit:
+            return self.ask(asking, view, memory, codec, may_cut)
         return conversation, memory.forgotten + dropped
 
     def _word_entry(self, number: int, past: Recollection) -> Entry:
@@ -192,7 +223,7 @@ def fit(
 
     if fits(prompt):
         return prompt.conversation(), 0
-    counts = range(len(prompt.memory) + len(prompt.events[1:-1]))
+    counts = range(prompt.droppable)
     dropped = bisect.bisect_left(counts, True, key=lambda count: fits(prompt.without_oldest(count)))
     least = prompt.without_oldest(dropped)
     if not may_cut or fits(least):

@@ -84,6 +84,7 @@ class Turn:
       text: What an endpoint replied.
       dropped: How many entries of memory or events were left out of the prompt to fit it.
       action: What was sent to the game, or None if the reply held nothing.
+      refusal: The reason that the game gave for refusing it, if any.
     """
 
     episode: int
@@ -99,6 +100,7 @@ class Turn:
     cut_off: bool = False
     dropped: int = 0
     action: str | None = None
+    refusal: str = ""
 
     def texts(self, codec: Codec) -> tuple[str, str]:
         """The prompt and the reply."""

@@ -9,7 +9,7 @@ from mage_jax import seeds
 from mage_jax.games.episodes import random_moves
 from mage_jax.games.protocol import Game, View
 from mage_jax.rollout.models import SampledModel
-from mage_jax.rollout.prompts import Asking, Prompt, Prompter, fit
+from mage_jax.rollout.prompts import Asking, Entry, Prompt, Prompter
 from mage_jax.rollout.records import Recollection, TurnKind
 from mage_jax.tokens.codec import Codec
 
@@ -26,16 +26,35 @@ class RehearsedTurn:
     action: str = ""
 
 
-def rehearse(game: Game, prompter: Prompter, episodes: int) -> list[RehearsedTurn]:
+@dataclasses.dataclass(frozen=True)
+class Lengths:
+    """The most tokens that random play came to.
+
+    Attributes:
+      prompt: With the memory of all the earlier episodes.
+      least_prompt: With all dropped that can be.
+    """
+
+    prompt: int
+    least_prompt: int
+    reply: int
+
+
+def rehearse(
+    game: Game, prompter: Prompter, episodes: int, recalling: bool = True
+) -> list[RehearsedTurn]:
     """The turns of so many episodes, or of fewer in a long game.
 
     They depend on the game alone, not on the run's seed.
+
+    Args:
+      recalling: Whether memory holds what the earlier episodes were, or only that there were any.
     """
     turns, characters = [], 0
     longest: Asking = "retry" if prompter.replies.is_free else "play"
-    blank = Recollection((), "" if prompter.new_memory.reflects else None)
+    earlier: list[Recollection] = []
     for index in range(episodes):
-        memory = prompter.new_memory([blank] * (index % prompter.rollout.episodes))
+        memory = prompter.new_memory(earlier[index - index % prompter.rollout.episodes :])
         task = game.with_task(seeds.derive("rehearsal", "task", index), False)
         with contextlib.closing(task.start(seeds.derive("rehearsal", index), False)) as episode:
             for move in random_moves(game, episode, random.Random(index)):
@@ -48,17 +67,39 @@ def rehearse(game: Game, prompter: Prompter, episodes: int) -> list[RehearsedTur
                 turns.append(RehearsedTurn("reflect", prompter.word("reflect", view, memory), view))
         if characters > _MOST_CHARACTERS:
             break
+        note = next(iter(game.notes(view).values()), "") if recalling else ""
+        earlier.append(Recollection(view.events * recalling, note if memory.reflects else None))
     return turns
 
 
-def check_budgets(turns: Sequence[RehearsedTurn], prompter: Prompter, codec: Codec) -> None:
-    """Raises `UserError` now if a prompt or an action cannot fit, rather than hours in."""
-    replies, limit = prompter.replies, prompter.rollout.prompt_tokens
-    model = SampledModel("", codec, limit)
-    for turn in turns:
-        if turn.kind == "play" or prompter.new_memory.reflects:
-            conversation, _ = fit(turn.prompt, codec, limit)
-            form = replies.action(turn.view.actions) if turn.kind == "play" else replies.note()
-            model.request(conversation, form, 0)
-            for action in form.options:
-                form.spell(action, codec, codec.encode_prompt(conversation).thinking)
+def measure(
+    turns: Sequence[RehearsedTurn], prompter: Prompter, codec: Codec, episodes: int
+) -> Lengths:
+    """The lengths in a meta-episode of so many `episodes` like those of `turns`.
+
+    Raises `UserError` now if a prompt or an action cannot fit, rather than hours in.
+    """
+
+    def tokens(prompt: Prompt) -> int:
+        return len(codec.encode_prompt(prompt.conversation()).tokens)
+
+    replies, model = prompter.replies, SampledModel("", codec, prompter.limit)
+    asked = [turn for turn in turns if turn.kind == "play" or prompter.new_memory.reflects]
+    least = reply = 1
+    for turn in asked:
+        conversation = turn.prompt.without_oldest(turn.prompt.droppable).conversation()
+        form = replies.action(turn.view.actions) if turn.kind == "play" else replies.note()
+        request = model.request(conversation, form, 0)
+        thinking = codec.encode_prompt(conversation).thinking
+        spelt = [len(form.spell(action, codec, thinking)) for action in form.options]
+        least = max(least, len(request.prompt))
+        reply = max(reply, *spelt) if spelt and not replies.is_free else max(reply, form.limit)
+
+    alone = [dataclasses.replace(turn.prompt, memory=()) for turn in asked]
+    entries = [sum(len(codec.encode(f"{block}\n")) for block in entry) for entry in _entries(turns)]
+    longest = tokens(max(alone, key=lambda each: sum(map(len, each.blocks())))) if alone else 1
+    return Lengths(longest + (episodes - 1) * max(entries, default=0), least, reply)
+
+
+def _entries(turns: Sequence[RehearsedTurn]) -> set[Entry]:
+    return {entry for turn in turns for entry in turn.prompt.memory}

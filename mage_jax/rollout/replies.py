@@ -187,17 +187,17 @@ class ReplyFormat:
     )
 
     def action(self, actions: tuple[str, ...]) -> Form:
-        return self.form(ACTION, self.rollout.response_tokens, actions)
+        return self.form(ACTION, self.rollout.longest_response, actions)
 
     def note(self) -> Form:
-        return self.form(NOTE, self.rollout.response_tokens)
+        return self.form(NOTE, self.rollout.longest_response)
 
     def open_tokens(self, codec: Codec) -> Sequence[int]:
         """The ids that the model may write wherever it is not choosing among actions."""
         return range(codec.size)
 
     def length_penalty(self, response: Response) -> float:
-        excess = max(0.0, 2 * len(response.tokens) / self.rollout.response_tokens - 1)
+        excess = max(0.0, 2 * len(response.tokens) / self.rollout.longest_response - 1)
         return self.rollout.length_penalty * excess
 
 

@@ -32,9 +32,15 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 @dataclasses.dataclass(frozen=True)
 class WorkerSetup:
-    """The first message to a game worker. `games` has the settings of each game, by its label."""
+    """The first message to a game worker.
+
+    Attributes:
+      games: The settings of each game, by its label.
+      longest_prompts: By whether a matchup is held out, and so need not fit the learner's rows.
+    """
 
     games: Mapping[str, Settings]
+    longest_prompts: Mapping[bool, int]
     chat: ChatFormat
 
 
@@ -71,16 +77,18 @@ class Worker:
 
     def __init__(self, setup: WorkerSetup) -> None:
         codec = Codec(setup.chat)
-        self._runners = {
-            label: MetaEpisodeRunner(load_game(each.game.name, each.game.options), each, codec)
-            for label, each in setup.games.items()
-        }
+        self._runners: dict[tuple[str, bool], MetaEpisodeRunner] = {}
+        for label, settings in setup.games.items():
+            game = load_game(settings.game.name, settings.game.options)
+            for held_out, limit in setup.longest_prompts.items():
+                own = settings.with_prompt_tokens(limit)
+                self._runners[label, held_out] = MetaEpisodeRunner(game, own, codec)
         self._playing: dict[int, Playing[MetaEpisode]] = {}
         self._slow: dict[int, Future] = {}
 
     def advance(self, delivery: Delivery) -> Report:
         for key, matchup in delivery.matchups.items():
-            self._playing[key] = self._runners[matchup.game].play(matchup)
+            self._playing[key] = self._runners[matchup.game, matchup.held_out].play(matchup)
         for key, answers in delivery.earlier.items():
             self._playing[key] = replaying(self._playing[key], answers)
         done = [key for key, future in self._slow.items() if future.done()]

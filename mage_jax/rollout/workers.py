@@ -86,8 +86,10 @@ class GameWorkers:
       endpoints: Answers the requests that are not for the sampler.
     """
 
-    def __init__(self, settings: Settings, chat: ChatFormat) -> None:
-        setup, game = WorkerSetup(mixture.split(settings), chat), settings.game
+    def __init__(
+        self, settings: Settings, chat: ChatFormat, longest_prompts: Mapping[bool, int]
+    ) -> None:
+        setup, game = WorkerSetup(mixture.split(settings), longest_prompts, chat), settings.game
         self.seconds_waited = 0.0
         self.endpoints = Endpoints(settings.api)
         self._workers = [_WorkerProcess(setup, game.timeout) for _ in range(game.processes)]

@@ -38,6 +38,7 @@ class SamplerShapes:
       prefill_rows: How many rows of `row_tokens` queries fill a prefill call.
       least_rows: The smallest bucket of rows, and of a prefill call's queries.
       least_tokens: Queries and contexts come in multiples of this.
+      most_pages: How far `pages` may grow for longer sequences, unless one alone needs more.
     """
 
     page_size: int
@@ -49,11 +50,24 @@ class SamplerShapes:
     round_tokens: int
     least_rows: int
     least_tokens: int
+    most_pages: int = 0
 
     @property
     def full_rows(self) -> int:
         """How many sequences of full length can decode at once."""
         return min(self.rows, (self.pages - 1) // self.pages_for(self.sequence_tokens))
+
+    def holding(self, tokens: int) -> "SamplerShapes":
+        """The shapes for sequences of so many `tokens`. They double, so that few are compiled."""
+        sequence = self.sequence_tokens
+        while sequence < tokens:
+            sequence *= 2
+        one = self.pages_for(sequence)
+        pages = max(self.pages, min(self.rows * one + 1, self.most_pages))
+        if pages <= one:  # The cache has a limit, which sequences may then fill.
+            pages = max(pages, self.pages_for(tokens) + 1)
+            sequence = (pages - 1) * self.page_size
+        return dataclasses.replace(self, sequence_tokens=sequence, pages=pages)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -80,15 +94,23 @@ class SamplerShapes:
         return longest if pages <= longest < width else width
 
 
-def choose_shapes(settings: Settings, decoder: Decoder, replicas: int = 1) -> SamplerShapes:
-    """The shapes that suit `settings` on the devices of `decoder`, one of a host's `replicas`."""
-    sampler, sequence = settings.sampler, settings.rollout.sequence_tokens
+def choose_shapes(
+    settings: Settings, decoder: Decoder, replicas: int, sequence: int, room: int
+) -> SamplerShapes:
+    """The shapes that suit `settings` on the devices of `decoder`, one of a host's `replicas`.
+
+    Args:
+      sequence: The length of a prompt and its response to start with.
+      room: The most tokens of the host's cache, unless the settings give its size.
+    """
+    sampler = settings.sampler
     platform = sharding.platform(decoder.mesh)
     page_size = _PAGE_SIZES[platform]
     least = 32 if platform == "cpu" else KERNEL_MULTIPLE
     sequence_pages = -(-sequence // page_size)
-    pages = -(-sampler.cache_tokens // page_size) or sampler.rows * sequence_pages
-    if pages < sequence_pages:
+    most_pages = -(-(sampler.cache_tokens or room) // page_size)
+    pages = most_pages if sampler.cache_tokens else min(sampler.rows * sequence_pages, most_pages)
+    if sampler.cache_tokens and pages < sequence_pages:
         raise UserError(
             f"sampler.cache_tokens is {sampler.cache_tokens}, but one prompt and response can take"
             f" {sequence}. Raise it, or set it to 0."
@@ -106,6 +128,7 @@ def choose_shapes(settings: Settings, decoder: Decoder, replicas: int = 1) -> Sa
         round_tokens=min(sampler.round_tokens, _CPU_ROUND_TOKENS) if slow else sampler.round_tokens,
         least_rows=bucket(_LEAST_WORK // decoder.architecture.layer_parameters, least // 4),
         least_tokens=least,
+        most_pages=most_pages // replicas + 1,
     )
 
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from mage_jax.models import sharding
 from mage_jax.models.decoder import Variables
 from mage_jax.sampling import programs
 from mage_jax.sampling.batches import Span, decode_batch, padded, prefill_batches
+from mage_jax.sampling.cache import SamplerShapes
 from mage_jax.sampling.jobs import Job, make_jobs
 from mage_jax.sampling.pages import PageTable
 from mage_jax.sampling.programs import SamplingOptions
@@ -48,9 +50,17 @@ class Device:
     """What outlasts any one set of weights. Each program takes the cache and gives it back."""
 
     def __init__(self, spec: programs.SamplerSpec, writable: np.ndarray) -> None:
-        self.spec, layout = spec, spec.cache_layout
+        self.spec = spec
         self.writable = jax.device_put(writable, sharding.replicated(spec.decoder.mesh))
-        self.cache = jnp.zeros(layout.shape, layout.dtype, device=layout.sharding)
+        self.cache: Any = None
+        self.hold(spec)
+
+    def hold(self, spec: programs.SamplerSpec) -> None:
+        """Makes the cache that of `spec`. The old one is freed first, as both may not fit."""
+        layout = spec.cache_layout
+        if self.cache is None or self.cache.shape != layout.shape:
+            self.cache = None
+            self.cache = jnp.zeros(layout.shape, layout.dtype, device=layout.sharding)
 
 
 class Scheduler:
@@ -58,6 +68,9 @@ class Scheduler:
 
     Free text holds a row and its pages until its segment ends. A choice among actions goes back in
     the queue after each token, and so do the requests that part from a shared job.
+
+    The cache grows for a sequence that is too long for it. Every scheduler starts at the first
+    size again, so that what it computes never depends on earlier steps.
     """
 
     def __init__(
@@ -70,15 +83,13 @@ class Scheduler:
         self.usage = Usage()
         self._device = device
         self._codec = codec
-        self._spec = device.spec
-        self._shapes = device.spec.shapes
         self._policies = policies
         self._for_decoding = device.spec.backend.for_decoding(device.spec.decoder, policies)
         self._options = options
-        self._table = PageTable(self._shapes.pages, self._shapes.page_size)
         self._waiting: collections.deque[Job] = collections.deque()
         self._decoding: list[Job] = []
         self._finished: dict[int, Response] = {}
+        self._take_shapes(device.spec.shapes)
 
     def round(self, requests: Mapping[int, Request]) -> dict[int, Response]:
         """Admits what fits, decodes for a while, and returns the responses that have ended."""
@@ -117,11 +128,25 @@ class Scheduler:
         segment_tokens = len(job.draft.written) + job.room
         return segment_tokens > _MOST_PREFILLED_TOKENS or self._shapes.page_size > 1
 
+    def _take_shapes(self, shapes: SamplerShapes) -> None:
+        """Starts on an empty cache. What was decoding is prefilled again, and draws as it would."""
+        self._shapes, self._spec = shapes, dataclasses.replace(self._device.spec, shapes=shapes)
+        self._device.hold(self._spec)
+        self._table = PageTable(shapes.pages, shapes.page_size)
+        self._waiting.extendleft(reversed(self._decoding))
+        self._decoding = []
+
     def _admit(self) -> list[Job]:
         """Takes jobs in order, each with all the pages that its segment can come to need."""
-        admitted, free_rows = [], self._shapes.rows - len(self._decoding)
+        admitted: list[Job] = []
+        free_rows = self._shapes.rows - len(self._decoding)
         while self._waiting:
             job = self._waiting[0]
+            if (tokens := len(job.sequence) + job.room) > self._shapes.sequence_tokens:
+                if admitted:
+                    break
+                self._take_shapes(self._shapes.holding(tokens))
+                return self._admit()
             spare = job.room - 1 if self._decodes(job) else 0  # The last token is never read.
             if spare and free_rows <= 0:
                 break

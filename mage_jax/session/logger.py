@@ -19,6 +19,7 @@ from mage_jax.devices import hosts
 from mage_jax.errors import UserError
 from mage_jax.rollout.records import MetaEpisode
 from mage_jax.scores.results import Evaluation
+from mage_jax.session import fingerprints
 from mage_jax.session.session import Session
 from mage_jax.user_code import import_object
 from mage_jax.workdir import logs, storage
@@ -61,7 +62,7 @@ class RunLogger:
         self._steps_without_signal = self._steps_without_signal + 1 if silent else 0
         if self._steps_without_signal == _STEPS_WITHOUT_SIGNAL:
             logging.getLogger(__name__).warning(
-                "Every advantage has been 0 for %d steps, so nothing is being learned: the members"
+                "No group has had a signal for %d steps, so nothing is being learned: the members"
                 " of each group score alike. Read a transcript; then try a larger"
                 " rollout.group_size or rollout.temperature, rollout.constrained, or an easier"
                 " game.",
@@ -106,9 +107,10 @@ class RunLogger:
 
 
 def store_settings(workdir: Workdir, session: Session) -> None:
-    """Records the config, and the wording of the prompts that it comes to."""
+    """Records the config, the wording that it comes to, and the files that it names."""
     workdir.write_settings(session.settings)
     storage.write(workdir.prompts, describe_wording(session))
+    fingerprints.store(workdir, session.settings)
 
 
 def describe_wording(session: Session) -> str:

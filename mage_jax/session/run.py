@@ -15,11 +15,12 @@ from mage_jax.learning import update
 from mage_jax.learning.learner import Learner
 from mage_jax.population.pool import Population
 from mage_jax.rollout import lookahead
-from mage_jax.session import recovery
+from mage_jax.session import consent, fingerprints, recovery
 from mage_jax.session.logger import RunLogger, open_logger, store_settings
 from mage_jax.session.recovery import saving_if_cut_short
 from mage_jax.session.runner import RolloutRunner
 from mage_jax.session.session import Session
+from mage_jax.session.sources import PretrainedSource, RunSource
 from mage_jax.session.warm_start import open_source, warm_start
 from mage_jax.workdir import storage
 from mage_jax.workdir.checkpoints import (
@@ -132,9 +133,19 @@ def open_run(session: Session) -> Iterator[TrainingRun]:
 
 
 def _owes_warm_start(session: Session) -> bool:
+    """A run that has gone on from its warm start never takes it again, since it might differ."""
     steps, workdir = session.settings.warm_start.steps, session.workdir
     assert workdir
-    return bool(steps) and steps not in saved_steps(workdir.warm_start)
+    if not steps or steps in saved_steps(workdir.warm_start):
+        return False
+    if not saved_steps(workdir.checkpoints):
+        return True
+    if session.settings.loss.kl_weight:
+        raise UserError(
+            f"The KL reference of this run is the checkpoint in {workdir.warm_start}, which is"
+            " missing. Put it back, or set loss.kl_weight=0."
+        )
+    return False
 
 
 def _make_learner(session: Session, state: update.TrainState | None) -> Learner:
@@ -169,9 +180,34 @@ def _claim(workdir: Workdir, session: Session) -> Iterator[str]:
                     "The hosts do not share the work directory. Give them all the same gs:// URL"
                     " or network folder."
                 )
-        if hosts.is_leader():
-            if not workdir.has_trained():  # Else the logger stores them, with the first new step.
-                store_settings(workdir, session)
-            if session.spec != session.stored_spec:
-                workdir.write_spec(session.spec)
+        consent.record(session.settings)
+        with hosts.failing_together(Exception):
+            if hosts.is_leader():
+                _hold_inputs(workdir, session)
         yield token
+
+
+def _hold_inputs(workdir: Workdir, session: Session) -> None:
+    """Stores what the run starts from, or its fingerprint."""
+    if session.has_begun:
+        # A run of format 1 makes up for that now, unless its source has gone and is not needed.
+        with contextlib.suppress(UserError, OSError):
+            _hold_source(workdir, session)
+    else:
+        store_settings(workdir, session)  # Otherwise the logger does, with the first new step.
+        if workdir.source.exists():  # That of an attempt which took no step.
+            workdir.source.rmtree()
+        _hold_source(workdir, session)
+    if _owes_warm_start(session):
+        fingerprints.hold_warm_start_data(workdir, session.settings)
+
+
+def _hold_source(workdir: Workdir, session: Session) -> None:
+    source, spec = session.weights.source, session.spec
+    if isinstance(source, PretrainedSource) and not spec.fingerprints:
+        spec = dataclasses.replace(spec, fingerprints=session.files.fingerprint())
+    if spec != session.stored_spec:
+        workdir.write_spec(spec)
+    if isinstance(source, RunSource):
+        source.hold(workdir.source)
+        session.files.copy = workdir.source

@@ -14,7 +14,7 @@ from mage_jax.config.mixture import MAIN
 from mage_jax.config.settings import DEFAULT, Settings
 from mage_jax.config.validation import freeze
 from mage_jax.devices import hosts, kernels, memory
-from mage_jax.devices.placement import Placement, place
+from mage_jax.devices.placement import Placement, Room, place
 from mage_jax.devices.startup import start_up
 from mage_jax.errors import UserError
 from mage_jax.games.protocol import Game
@@ -26,19 +26,20 @@ from mage_jax.rollout.contestants import AGENT, Contestant
 from mage_jax.rollout.endpoints import Endpoints
 from mage_jax.rollout.models import ChatRequest, Playing
 from mage_jax.rollout.prompts import Prompter
+from mage_jax.rollout.rehearsal import measure, rehearse
 from mage_jax.rollout.worker import collecting_rarely
 from mage_jax.rollout.workers import GameWorkers
 from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
-from mage_jax.session import sources
+from mage_jax.session import consent, fingerprints, sources
 from mage_jax.session.runner import RolloutRunner
 from mage_jax.session.settings import (
-    check_lengths,
     check_scripts,
     for_playing,
     for_training,
     load_games,
 )
+from mage_jax.session.sizes import Sizes, work_out
 from mage_jax.session.weights import ModelWeights, Policies, make_spec
 from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Request
@@ -47,7 +48,8 @@ from mage_jax.workdir import storage
 from mage_jax.workdir.checkpoints import read_weights
 from mage_jax.workdir.layout import Workdir
 
-Purpose = Literal["train", "play", "plan"]
+_REHEARSED_EPISODES = 8
+Purpose = Literal["train", "play", "serve", "plan"]
 T = TypeVar("T")
 
 
@@ -56,13 +58,17 @@ class Session:
     """Resolved settings, and what they name. Each part is loaded and checked on first use.
 
     Attributes:
-      stored_spec: The model's spec as the run in `workdir` stored it, if that is to be used.
+      has_begun: Whether the run in `workdir` has settled its model, which is then to be used.
     """
 
     settings: Settings
     workdir: Workdir | None = None
     purpose: Purpose = "play"
-    stored_spec: ModelSpec | None = None
+    has_begun: bool = False
+
+    @functools.cached_property
+    def stored_spec(self) -> ModelSpec | None:
+        return self.workdir.read_spec() if self.workdir and self.has_begun else None
 
     @functools.cached_property
     def games(self) -> dict[str, LoadedGame]:
@@ -76,7 +82,7 @@ class Session:
 
     @functools.cached_property
     def files(self) -> ModelFiles:
-        return sources.files_of(self.settings.model, self.stored_spec)
+        return sources.files_of(self.settings.model, self.workdir if self.has_begun else None)
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
@@ -84,7 +90,7 @@ class Session:
         has_system = self.settings.prompts.system not in ("", DEFAULT)
         if self.stored_spec and has_system and not Template(spec.chat).around("system", "user"):
             # The earliest runs of format 1 stored only the template's text round a user message.
-            whole = make_spec(self.settings, self.games, self.files).chat
+            whole = make_spec(self.settings, {}, self.files).chat
             chat = dataclasses.replace(
                 spec.chat, templates=whole.templates, variables=whole.variables
             )
@@ -93,21 +99,52 @@ class Session:
 
     @functools.cached_property
     def codec(self) -> Codec:
-        codec = Codec(self.spec.chat)
-        check_lengths(self.settings, self.games, self.spec, codec)
+        codec, vocabulary = Codec(self.spec.chat), self.spec.architecture.vocabulary
+        if codec.size > vocabulary:
+            raise UserError(
+                f"The tokenizer has {codec.size} tokens, but the model only {vocabulary}."
+            )
         return codec
 
     @functools.cached_property
+    def sizes(self) -> Sizes:
+        """Raises `UserError` unless the games' prompts, the limits and the model fit each other."""
+        settings, rehearsed = self.settings, []
+        evaluated = settings.eval.episodes if self.purpose == "play" else 0
+        for each in self.games.values() if self.purpose != "serve" else ():
+            prompter = Prompter(each.game, settings.rollout, settings.prompts)
+            turns = rehearse(each.game, prompter, _REHEARSED_EPISODES)
+            rehearsed.append(
+                measure(turns, prompter, self.codec, evaluated or settings.rollout.episodes)
+            )
+        return work_out(settings, self.spec.architecture, rehearsed, self.purpose == "train")
+
+    @property
+    def limited_settings(self) -> Settings:
+        """The main game's settings, for play in this process, with the prompts' limit filled in."""
+        return self.games[MAIN].settings.with_prompt_tokens(self.sizes.longest_prompt)
+
+    @functools.cached_property
     def prompter(self) -> Prompter:
-        return Prompter(self.game, self.settings.rollout, self.settings.prompts)
+        rollout = self.settings.with_prompt_tokens(self.sizes.longest_prompt).rollout
+        return Prompter(self.game, rollout, self.settings.prompts)
 
     @functools.cached_property
     def placement(self) -> Placement:
-        settings, architecture = self.settings, self.spec.architecture
-        stop_tokens = self.codec.stop_tokens  # Checks the config before JAX looks for devices.
-        if self.purpose == "play":
-            settings = memory.with_cache_that_fits(settings, architecture)
-        placement = place(settings, architecture, stop_tokens, jax.devices(), jax.local_devices())
+        settings, shape, sizes = self.settings, self.spec.architecture, self.sizes
+        cache, sequence = memory.most_cache_tokens(settings, shape), sizes.expected_sequence
+        if self.purpose != "train":  # A cache that was sized for a pod's host may not fit here.
+            fitting = min(settings.sampler.cache_tokens, max(cache, sequence))
+            rows = 1 if self.purpose == "serve" else settings.sampler.rows
+            sampler = dataclasses.replace(settings.sampler, cache_tokens=fitting, rows=rows)
+            settings = dataclasses.replace(settings, sampler=sampler)
+        elif settings.rollout.prompt_tokens:
+            cache = max(cache, settings.sampler.rows * sequence)
+        devices, room = (
+            (jax.devices(), jax.local_devices()),
+            Room(sequence, cache, sizes.longest_row),
+        )
+        placement = place(settings, shape, self.codec.stop_tokens, *devices, room=room)
         return kernels.make_ready(placement, training=self.purpose == "train")
 
     @functools.cached_property
@@ -127,6 +164,7 @@ class Session:
     def read_trained(self, step: int | None = None) -> tuple[Any, Population]:
         """The run's trained weights and population after `step`; with no run, untrained ones."""
         if not self.workdir:
+            self.weights.check_exact_start()
             return self.weights.untrained(), Population()
         return read_weights(self.workdir, self.weights.trained_layout(), step)
 
@@ -136,36 +174,47 @@ class Session:
     @contextlib.contextmanager
     def runner(self, stop: hosts.StopRequest | None = None) -> Iterator[RolloutRunner]:
         """Starts this host's game workers and sampler, and ends the workers afterwards."""
-        workers = GameWorkers(self.settings, self.spec.chat)
+        limits = {False: self.sizes.longest_trained_prompt, True: self.sizes.longest_prompt}
+        workers = GameWorkers(self.settings, self.spec.chat, limits)
         with contextlib.closing(workers), collecting_rarely():
             yield RolloutRunner(workers, self.make_sampler(), stop or hosts.StopRequest())
 
 
 def open_session(
-    config: ConfigDict | None, location: str | os.PathLike | None, purpose: Purpose = "play"
+    config: ConfigDict | None,
+    location: str | os.PathLike | None,
+    purpose: Purpose = "play",
+    trust_code: bool = False,
 ) -> Session:
-    """Prepares the process, and resolves the settings. It loads nothing and writes nothing.
+    """Prepares the process, and resolves the settings. It loads no game or model.
 
     Args:
-      config: The config to use. To play, it may be None for the run's own.
+      config: The config to use, whose code the user has thereby named. To play or serve, it may be
+        None for the run's own.
       location: The work directory. Without one, the model is untrained.
-      purpose: To `train` in that directory, to `play` on the devices here, or to `plan` for others.
+      purpose: To `train` in that directory, to `play` its games on the devices here, to `serve`
+        its model with no game, or to `plan` for other devices.
+      trust_code: Whether to run the code that the run's own config names, whoever wrote it.
     """
     workdir = None if location is None else Workdir(location)
     if purpose == "plan":
         start_up(described=True)
         return Session(freeze(config), purpose=purpose)
-    if purpose == "play":
+    if purpose != "train":
         start_up()
         settings = for_playing(config, workdir)
-        return Session(settings, workdir, purpose, workdir.read_spec() if workdir else None)
+        if workdir and purpose == "play":
+            if config is None and not trust_code:
+                consent.check(consent.named_code(settings, consent.PLAYING))
+            fingerprints.list_changes(workdir)
+        return Session(settings, workdir, purpose, has_begun=workdir is not None)
     assert workdir, "Training needs a work directory."
     start_up(workdir.compilation_cache if storage.is_bucket(workdir.root) else None)
     with hosts.failing_together(UserError):
         settings = for_training(config, workdir)
-        resuming = workdir.has_trained() and workdir.model.exists()
-        stored_spec = workdir.read_spec() if resuming else None
-    return Session(settings, workdir, purpose, stored_spec)
+        if has_begun := workdir.has_trained() and workdir.model.exists():
+            fingerprints.list_changes(workdir)
+    return Session(settings, workdir, purpose, has_begun)
 
 
 class LocalRunner:
@@ -174,7 +223,8 @@ class LocalRunner:
     def __init__(
         self, session: Session, step: int | None = None, opponents: Sequence[Contestant] = ()
     ) -> None:
-        check_scripts(session.game, opponents)
+        if opponents:
+            check_scripts(session.game, opponents)
         trained, _ = session.read_trained(step)
         self._policies = session.policies.load([AGENT, *opponents], trained)
         self._sampler = session.make_sampler()

@@ -2,14 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from ml_collections import ConfigDict
 
 from mage_jax import paths
 from mage_jax.config import mixture
 from mage_jax.config.inputs import with_file_read
-from mage_jax.config.settings import SCRIPTED, MeshSettings, Settings
+from mage_jax.config.settings import SCRIPTED, LossSettings, MeshSettings, Settings
 from mage_jax.config.validation import freeze
 from mage_jax.errors import UserError
 from mage_jax.games.checks import quick_check
@@ -17,35 +17,60 @@ from mage_jax.games.protocol import Game
 from mage_jax.games.registry import (
     ADAPTERS,
     BUILT_IN,
-    PATH_OPTIONS,
     LoadedGame,
     load_game,
     load_opponent,
+    named_files,
 )
-from mage_jax.models.spec import ModelSpec
 from mage_jax.population import pool
 from mage_jax.population.pool import named_opponents, parse_pool
 from mage_jax.rollout.contestants import SNAPSHOTS, Contestant, Endpoint, Script, Snapshot
 from mage_jax.rollout.endpoints import check_endpoint
-from mage_jax.rollout.prompts import Prompter
-from mage_jax.rollout.rehearsal import check_budgets, rehearse
 from mage_jax.rollout.replies import reply_format
 from mage_jax.session import sources
-from mage_jax.tokens.codec import Codec
 from mage_jax.user_code import import_function, printing_to_stderr
 from mage_jax.workdir import storage
 from mage_jax.workdir.layout import Workdir
 
-_REHEARSED_EPISODES = 8
+# Learning rates for reinforcement learning and for a warm start, by what is trained.
+_FULL_RATES: tuple[float | None, float | None] = (1e-6, 1e-5)
+_ADAPTER_RATES = (1e-4, 5e-4)
+_TINY_RATES, _TINY_WIDTH = (2e-3, 3e-3), 64  # From a random start. They fall as a model widens.
 
 
 def for_training(config: ConfigDict, workdir: Workdir) -> Settings:
     """The settings of `config`, provided that any run in `workdir` can go on under them."""
-    settings = _self_contained(freeze(config))
-    if workdir.has_trained():
-        for change in workdir.check_resumable(settings):
-            logging.getLogger(__name__).info("%s.", change)
+    stored = _self_contained(workdir.read_settings()) if workdir.has_trained() else None
+    settings = with_rates(_self_contained(freeze(config)), stored)
+    _check_schedules(settings)
+    if settings.credit.function:
+        import_function(settings.credit.function, "credit.function")
+    for change in workdir.check_resumable(settings, stored) if stored else ():
+        logging.getLogger(__name__).info("%s.", change)
     return settings
+
+
+def with_rates(settings: Settings, stored: Settings | None = None) -> Settings:
+    """`settings` with the learning rates that they leave open: the run's own, or else ours."""
+    rate, warm_rate = _FULL_RATES
+    if stored:
+        rate, warm_rate = stored.optimizer.learning_rate, stored.warm_start.learning_rate
+    elif sources.began_at_random(settings.model):
+        scale = min(1, _TINY_WIDTH / sources.architecture_of(settings.model).width)
+        rate, warm_rate = (scale * each for each in _TINY_RATES)
+    elif settings.model.lora_rank:
+        rate, warm_rate = _ADAPTER_RATES
+    optimizer, warm_start = settings.optimizer, settings.warm_start
+    if optimizer.learning_rate is None:
+        optimizer = dataclasses.replace(optimizer, learning_rate=rate)
+    if warm_start.learning_rate is None:
+        warm_start = dataclasses.replace(warm_start, learning_rate=warm_rate)
+    return dataclasses.replace(settings, optimizer=optimizer, warm_start=warm_start)
+
+
+def without_learning(settings: Settings) -> Settings:
+    """`settings` for a command that takes no step, and so must import no loss of the user's."""
+    return dataclasses.replace(settings, loss=LossSettings())
 
 
 def for_playing(config: ConfigDict | None, workdir: Workdir | None) -> Settings:
@@ -60,7 +85,7 @@ def for_playing(config: ConfigDict | None, workdir: Workdir | None) -> Settings:
     sampler = settings.sampler
     if own and sampler.replicas == own.sampler.replicas:  # They were chosen for other devices.
         sampler = dataclasses.replace(sampler, replicas=0)
-    return dataclasses.replace(settings, mesh=MeshSettings(), sampler=sampler)
+    return dataclasses.replace(without_learning(settings), mesh=MeshSettings(), sampler=sampler)
 
 
 def _self_contained(settings: Settings) -> Settings:
@@ -84,11 +109,7 @@ def _self_contained(settings: Settings) -> Settings:
 
 def _game_self_contained(settings: Settings) -> Settings:
     replace, game = dataclasses.replace, settings.game
-    files = {
-        name: str(paths.local(value).resolve())
-        for name, value in game.options.items()
-        if game.name in BUILT_IN and name in PATH_OPTIONS and value and isinstance(value, str)
-    }
+    files = named_files(game.name, game.options)
     population, evaluation = settings.population, settings.eval
     return replace(
         settings,
@@ -102,52 +123,27 @@ def _game_self_contained(settings: Settings) -> Settings:
 
 def load_games(settings: Settings) -> dict[str, LoadedGame]:
     """The run's games by label. Raises `UserError` unless they are sound and suit the config."""
-    _check_schedules(settings)
-    if settings.credit.function:
-        import_function(settings.credit.function, "credit.function")
     parts, games = mixture.split(settings), {}
     if not any(each.game.weight for each in parts.values()):
         raise UserError("Every game has the weight 0, so there is none to train on.")
     for label, own in parts.items():
         with mixture.blaming(label):
-            games[label] = LoadedGame(_load_checked(own), own)
+            games[label] = _load_checked(own)
     return games
 
 
-def _load_checked(settings: Settings) -> Game:
+def _load_checked(settings: Settings) -> LoadedGame:
     name, replies = settings.game.name, reply_format(settings.rollout)
     game = load_game(name, settings.game.options)
     if name in ADAPTERS or name not in BUILT_IN:
         has_endpoint = any(isinstance(each, Endpoint) for each in named_opponents(settings))
         with printing_to_stderr():
             quick_check(game, can_stall=has_endpoint or replies.is_free)
+    if game.seats > 1 and not settings.population.opponents:
+        population = dataclasses.replace(settings.population, opponents=("random",))
+        settings = dataclasses.replace(settings, population=population)
     _check_opponents(settings, game)
-    return game
-
-
-def check_lengths(
-    settings: Settings, games: Mapping[str, LoadedGame], spec: ModelSpec, codec: Codec
-) -> None:
-    """Raises `UserError` unless the games' prompts, the tokenizer and the model fit each other."""
-    rollout = settings.rollout
-    for each in games.values():
-        prompter = Prompter(each.game, rollout, settings.prompts)
-        check_budgets(rehearse(each.game, prompter, _REHEARSED_EPISODES), prompter, codec)
-    architecture, length = spec.architecture, rollout.sequence_tokens
-    if codec.size > architecture.vocabulary:
-        raise UserError(
-            f"The tokenizer has {codec.size} tokens, but the model only {architecture.vocabulary}."
-        )
-    if length > architecture.max_positions:
-        raise UserError(
-            f"rollout.prompt_tokens and rollout.response_tokens come to {length}, but the model"
-            f" reads at most {architecture.max_positions} tokens."
-        )
-    if 0 < settings.learner.row_tokens < length:
-        raise UserError(
-            f"learner.row_tokens is {settings.learner.row_tokens}, but one prompt and response can"
-            f" take {length}. Raise it, or set it to 0."
-        )
+    return LoadedGame(game, settings)
 
 
 def check_scripts(game: Game, contestants: Iterable[Contestant]) -> None:
@@ -175,11 +171,6 @@ def _check_opponents(settings: Settings, game: Game) -> None:
         settings.population.opponents,
         settings.eval.opponents,
     )
-    if game.seats > 1 and not training:
-        seats = "two" if game.seats == 2 else game.seats
-        raise UserError(
-            f"'{name}' has {seats} seats: set population.opponents, for one to 'random'."
-        )
     if game.seats == 1 and (training or held_out):
         raise UserError(
             f"'{name}' has no opponent: set population.opponents and eval.opponents to nothing."

@@ -5,6 +5,7 @@ import functools
 from typing import Any, Protocol
 
 import jax
+from etils import epath
 
 from mage_jax import paths
 from mage_jax.config.settings import ModelSettings, Settings
@@ -17,7 +18,8 @@ from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import ModelSpec
 from mage_jax.rollout.contestants import OtherRun, parse_contestant
 from mage_jax.rollout.replies import reply_format
-from mage_jax.workdir.checkpoints import read_weights, saved_steps
+from mage_jax.workdir import storage
+from mage_jax.workdir.checkpoints import bundle_of, read_weights, saved_steps
 from mage_jax.workdir.layout import Workdir
 
 
@@ -116,9 +118,29 @@ class RunSource:
         layout = weights.layout(decoder.clone(lora_rank=model.lora_rank), "adapter")
         return Adapter(self._read(layout), model.lora_rank, model.lora_alpha)
 
+    def hold(self, folder: epath.Path, weights: bool = True) -> None:
+        """Copies into `folder` all that the earlier run has of this policy, as a run of its own.
+
+        The earlier run may then delete that checkpoint, be trained anew, or go altogether.
+
+        Args:
+          weights: Whether they are needed, or only the way to its tokenizer's files.
+        """
+        theirs, ours = self._workdir, Workdir(folder)
+        if theirs.root == ours.root:
+            return
+        for item in bundle_of(theirs, self._step).iterdir() if weights else ():
+            if item.name not in ("adam", "optimizer"):
+                storage.copy(item, ours.checkpoints / str(self._step) / item.name)
+        if isinstance(self._start, RunSource):
+            self._start.hold(ours.source, weights and self._settings.model.lora_rank > 0)
+        storage.copy(theirs.model, ours.model)
+        storage.copy(theirs.config, ours.config)  # Last, since it marks the copy as whole.
+
     @property
     def _workdir(self) -> Workdir:
-        return Workdir(self.run.workdir)
+        copy = self.pins.copy and Workdir(self.pins.copy)
+        return copy if copy and copy.config.exists() else Workdir(self.run.workdir)
 
     @functools.cached_property
     def _settings(self) -> Settings:
@@ -127,7 +149,7 @@ class RunSource:
     @functools.cached_property
     def _start(self) -> Source:
         """Where the earlier run itself started."""
-        files = files_of(self._settings.model, self._workdir.read_spec())
+        files = files_of(self._settings.model, self._workdir)
         return source_of(self._settings, files)
 
     @property
@@ -153,10 +175,13 @@ def source_of(settings: Settings, files: ModelFiles) -> Source:
     return PretrainedSource(files)
 
 
-def files_of(model: ModelSettings, stored: ModelSpec | None) -> ModelFiles:
-    """The files of `model.source`, held to the revisions that a run has `stored`, if it has."""
-    if stored:
-        return ModelFiles(model.source, stored.revision, stored.base_revision)
+def files_of(model: ModelSettings, begun: Workdir | None) -> ModelFiles:
+    """The files of `model.source`, held to what they were for any run that has `begun` from it."""
+    if begun:
+        pins = begun.read_spec()
+        return ModelFiles(
+            model.source, pins.revision, pins.base_revision, pins.fingerprints, begun.source
+        )
     on_hub = model.source != "tiny" and not _earlier_run(model) and hub.is_on_hub(model.source)
     if model.revision and not on_hub:
         raise UserError(f"model.revision is set, but '{model.source}' is not on the hub.")
@@ -167,6 +192,16 @@ def architecture_of(model: ModelSettings) -> Architecture:
     """The architecture of any source, without its weights or a game."""
     run = _earlier_run(model)
     return Workdir(run.workdir).read_spec().architecture if run else spec.architecture_of(model)
+
+
+def began_at_random(model: ModelSettings) -> bool:
+    """Whether the model was never pretrained, though earlier runs may have trained it."""
+    holder = None
+    while run := _earlier_run(model):
+        held = holder and Workdir(holder.source)
+        holder = held if held and held.config.exists() else Workdir(run.workdir)
+        model = holder.read_settings().model
+    return spec.starts_at_random(model)
 
 
 def with_absolute_path(model: ModelSettings) -> ModelSettings:

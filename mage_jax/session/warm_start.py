@@ -86,7 +86,8 @@ def _take_step(
 ) -> dict[str, Any]:
     settings, started = session.settings, time.perf_counter()
     order = seeds.derive(settings.seed, "warm start", "minibatches", step)
-    batches = minibatches(source(runner, step), settings.learner, learner.rows.tokens, order)
+    batches = minibatches(source(runner, step), settings.learner, learner.rows, order)
+    assert settings.warm_start.learning_rate
     rate = settings.warm_start.learning_rate * (1 - (step - 1) / settings.warm_start.steps)
     row = learner.learn(batches, Rates(rate, entropy_weight=0.0))
     seconds = time.perf_counter() - started
@@ -117,7 +118,7 @@ def _scripted(session: Session, runner: RolloutRunner, step: int) -> list[Exampl
 
 def _encode(where: str, lessons: Sequence[Lesson], session: Session) -> list[Example]:
     """An example for each of the `lessons` of the line that is `where`."""
-    limit, examples = session.placement.rows.tokens, []
+    limit, examples = session.sizes.longest_row, []
     for conversation, reply in lessons:
         try:
             prompt, tokens = session.codec.encode_example(conversation, reply)
@@ -128,7 +129,7 @@ def _encode(where: str, lessons: Sequence[Lesson], session: Session) -> list[Exa
         if len(example.context) > limit:
             raise UserError(
                 f"{where} takes {len(example.context)} tokens, but a packed row holds"
-                f" {limit}. Shorten it, or raise learner.row_tokens."
+                f" {limit}. Shorten it, or raise any learner.row_tokens."
             )
         examples.append(example)
     return examples

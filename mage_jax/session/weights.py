@@ -32,6 +32,7 @@ from mage_jax.rollout.players import scripted_notes
 from mage_jax.rollout.prompts import Prompter
 from mage_jax.rollout.rehearsal import rehearse
 from mage_jax.rollout.replies import TAGS, Guided, reply_format
+from mage_jax.session.settings import without_learning
 from mage_jax.session.sources import files_of, source_of, thinks
 from mage_jax.tokens.codec import Codec, same_vocabulary
 from mage_jax.workdir.checkpoints import read_snapshot, read_weights
@@ -48,9 +49,10 @@ def make_spec(settings: Settings, games: Mapping[str, LoadedGame], files: ModelF
         return spec
     lines: list[str] = []
     words = list(rollout.note_words)
+    recalling = bool(settings.prompts.builder)  # Otherwise memory only repeats what is counted.
     for each in games.values():
         prompter = Prompter(each.game, rollout, settings.prompts)
-        turns = rehearse(each.game, prompter, _REHEARSED_EPISODES)
+        turns = rehearse(each.game, prompter, _REHEARSED_EPISODES, recalling)
         lines += (line for turn in turns for line in turn.prompt.blocks())
         lines += {turn.prompt.system: None for turn in turns if turn.prompt.system}
         moves = (turn.view.actions or [turn.action] for turn in turns if turn.kind == "play")
@@ -115,10 +117,22 @@ class ModelWeights:
 
     def check(self) -> None:
         """Loads the starting model now, so that a bad one fails before anything is written."""
+        self.check_exact_start()
         if self._collection == "adapter":
             _ = self._frozen, self.untrained()
         else:
             self._checked = [self._starting_params(jnp.float32)]
+
+    def check_exact_start(self) -> None:
+        """Raises `UserError` if the sampler would play something other than the source's policy."""
+        if self._collection == "adapter" or self._decoder.dtype == jnp.float32:
+            return
+        if adapter := self.source.adapter(self._decoder):
+            raise UserError(
+                f"'{self._settings.model.source}' is an adapter, much of which bfloat16 would round"
+                f" away once it is merged. Set model.lora_rank={adapter.rank} to keep it apart, or"
+                " model.dtype=float32."
+            )
 
     def constants(self, warmed: Any = None) -> Constants:
         """The arrays that the learner reads and never changes.
@@ -230,7 +244,7 @@ class Policies:
         workdir = Workdir(run.workdir)
         theirs, spec = workdir.read_settings(), workdir.read_spec()
         settings = dataclasses.replace(self.settings, model=theirs.model, seed=theirs.seed)
-        weights = self._foreign(settings, spec, files_of(theirs.model, spec))
+        weights = self._foreign(settings, spec, files_of(theirs.model, workdir))
         trained, _ = read_weights(workdir, weights.trained_layout(), run.step)
         return weights.merged(trained)
 
@@ -248,5 +262,6 @@ class Policies:
         if not same_vocabulary(spec.chat, self.spec.chat):
             raise UserError("Its tokenizer differs from the agent's.")
         devices = (jax.devices(), jax.local_devices())
+        settings = without_learning(settings)
         placement = place(settings, spec.architecture, spec.chat.stop_tokens, *devices)
         return ModelWeights(settings, files, Codec(self.spec.chat), placement)

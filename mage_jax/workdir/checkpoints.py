@@ -141,6 +141,14 @@ def _read_weights(workdir: Workdir, layout: Any, step: int | None) -> tuple[Any,
     raise UserError(f"{problem}.")
 
 
+def bundle_of(workdir: Workdir, step: int) -> epath.Path:
+    """The folder from which `read_weights` takes the weights after `step`."""
+    if step == 0 and _is_warm(workdir):
+        return workdir.warm_start / str(workdir.read_settings().warm_start.steps)
+    is_checkpoint = step in saved_steps(workdir.checkpoints)
+    return (workdir.checkpoints if is_checkpoint else workdir.population) / str(step)
+
+
 def read_snapshot(workdir: Workdir, layout: Any, step: int) -> Any:
     if step not in saved_steps(workdir.population):
         raise UserError(f"The snapshot {workdir.population / str(step)} is missing.")

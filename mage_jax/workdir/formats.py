@@ -103,7 +103,7 @@ def _model_2(stored: Stored) -> Stored:
         "variables": {},
         "by_part": not chat.get("whole_text", False),
     }
-    return {"base_revision": None} | stored | {"chat": migrated}
+    return {"base_revision": None, "fingerprints": {}} | stored | {"chat": migrated}
 
 
 # Entry n takes a file from format n + 1 to the next.

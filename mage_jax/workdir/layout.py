@@ -51,6 +51,8 @@ class Workdir:
         self.config = self.root / "config.json"
         self.model = self.root / "model.json"
         self.prompts = self.root / "prompts.json"
+        self.fingerprints = self.root / "fingerprints.json"
+        self.source = self.root / "source"
         self.warm_start = self.root / "warm_start"
         self.warm_start_metrics = self.root / "warm_start.jsonl"
         self.metrics = self.root / "metrics.jsonl"
@@ -111,8 +113,8 @@ class Workdir:
             chat = ChatFormat(
                 **stored["chat"] | {"stop_tokens": tuple(stored["chat"]["stop_tokens"])}
             )
-            revisions = stored["revision"], stored["base_revision"]
-            return ModelSpec(from_config(stored["architecture"]), chat, *revisions)
+            pins = stored["revision"], stored["base_revision"], stored["fingerprints"]
+            return ModelSpec(from_config(stored["architecture"]), chat, *pins)
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.model} is damaged: {error}") from error
 
@@ -120,9 +122,9 @@ class Workdir:
         stored = dataclasses.asdict(spec) | {"architecture": to_config(spec.architecture)}
         storage.write(self.model, json.dumps({"format": formats.FORMAT} | stored) + "\n")
 
-    def check_resumable(self, settings: Settings) -> list[str]:
+    def check_resumable(self, settings: Settings, stored: Settings | None = None) -> list[str]:
         """Describes how `settings` differ from the stored ones, or raises if they may not."""
-        stored = self.read_settings()
+        stored = stored or self.read_settings()
         changes = differences(stored, settings)
         if fixed := self._fixed(changes, settings, _MODEL_FIELDS + _GAME_FIELDS):
             raise UserError(

@@ -73,6 +73,7 @@ def transcript_line(
             "reward": turn.reward,
             "penalty": turn.penalty,
             "invalid": turn.invalid,
+            "refusal": turn.refusal,
             "cut_off": turn.cut_off,
         }
         for turn in meta.turns

@@ -54,6 +54,15 @@ def append(path: epath.Path, text: str) -> None:
         file.write(text.encode())
 
 
+def copy(source: epath.Path, to: epath.Path) -> None:
+    """Copies a file, or a folder with all that is in it."""
+    if source.is_dir():
+        for each in source.iterdir():
+            copy(each, to / each.name)
+    else:
+        write(to, source.read_bytes())
+
+
 def read(path: epath.Path) -> str:
     """The text of a file, or nothing if there is none."""
     try:

@@ -193,7 +193,7 @@ def test_the_planner_wins_real_games_through_the_game_host(real_games, split, ta
     answer = scripts.in_turn(*(f"<think>Next.</think><action>{c}</action>" for c in commands))
     rollout = RolloutSettings(constrained=False, prompt_tokens=16384)
     settings = Settings(game=GameSettings("alfworld", options), rollout=rollout)
-    with contextlib.closing(GameWorkers(settings, scripts.CHAT)) as hosts:
+    with contextlib.closing(GameWorkers(settings, scripts.CHAT, {True: 16384})) as hosts:
         sampler = scripts.Rounds(answer)
         (meta,) = hosts.play([scripts.matchup(NOBODY, (0,), held_out=True)], sampler)
     assert meta.outcomes == (WIN,)

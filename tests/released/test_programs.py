@@ -45,9 +45,11 @@ def test_every_flag_still_exists(command, flags, capsys):
     assert set(flags) <= set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
 
 
-def test_every_config_field_keeps_its_default():
+def test_every_config_field_keeps_its_default_or_is_in_the_changelog():
     now = stored_fields(mage_jax.default_config())
-    assert {name: now[name] for name in SURFACE["defaults"]} == SURFACE["defaults"]
+    changed = {name for name, value in SURFACE["defaults"].items() if now[name] != value}
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    assert {name for name in changed if f"| `{name}` |" not in changelog} == set()
 
 
 @pytest.mark.parametrize("preset", SURFACE["presets"])

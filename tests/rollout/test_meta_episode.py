@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mage_jax import Outcome
+from mage_jax import IllegalAction, Outcome
 from mage_jax.learning.batches import make_example
 from mage_jax.models.spec import tiny_chat
 from mage_jax.rollout.contestants import NOBODY, CurrentPolicy
@@ -374,3 +374,19 @@ def test_every_episode_is_closed_once():
     game = Ladder()
     play(matchup(NOBODY, (0, 1, 2)), dice, game)
     assert game.closed == 3
+
+
+@pytest.mark.parametrize(("room", "told"), [(0, True), (-1, False)])
+def test_a_games_reason_for_a_refusal_is_told_where_it_fits_and_always_recorded(room, told):
+    class Strict(Ladder):
+        def before_move(self):
+            raise IllegalAction("Bad JSON: {up")
+
+    def turns(limit):
+        pairing = matchup(NOBODY, (0,))
+        how = {"constrained": False, "prompt_tokens": limit}
+        return play(pairing, lambda _: say("<action>up</action>"), Strict(), **how).turns
+
+    first, second, *_ = turns(len(turns(0)[1].prompt) + room)
+    assert first.refusal == "Bad JSON: {up" and "Bad JSON" not in text_of(first)
+    assert ("used up a turn. Bad JSON: {up\n" in text_of(second)) == told

@@ -7,7 +7,7 @@ from mage_jax import UserError
 from mage_jax.config.settings import PromptSettings, RolloutSettings
 from mage_jax.models.spec import tiny_chat
 from mage_jax.rollout.prompts import Prompt, Prompter, fit
-from mage_jax.rollout.rehearsal import check_budgets, rehearse
+from mage_jax.rollout.rehearsal import measure, rehearse
 from mage_jax.rollout.replies import reply_format
 from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import allowed_tokens
@@ -65,7 +65,7 @@ def test_dropped_memory_is_counted_in_the_metrics():
 def test_probing_finds_an_impossible_budget(rollout, field):
     prompter = Prompter(KUHN, rollout, PromptSettings())
     with pytest.raises(UserError, match=f"rollout.{field}"):
-        check_budgets(rehearse(KUHN, prompter, 8), prompter, CODEC)
+        measure(rehearse(KUHN, prompter, 8), prompter, CODEC, 3)
 
 
 def test_shared_text_is_shared_ids_even_where_a_token_could_span_two_lines():

@@ -25,7 +25,9 @@ CLIMBS = [matchup(NOBODY, (0,))]
 
 def workers(rollout=None, **game):
     settings = Settings(game=GameSettings(**game), rollout=rollout or RolloutSettings())
-    return contextlib.closing(GameWorkers(settings, CHAT))
+    return contextlib.closing(
+        GameWorkers(settings, CHAT, dict.fromkeys((False, True), settings.rollout.prompt_tokens))
+    )
 
 
 def faulty(fault, pid_file="", **game):
@@ -79,7 +81,7 @@ def test_a_meta_episode_that_waits_for_something_slow_holds_up_no_other(monkeypa
         return report
 
     monkeypatch.setattr(MetaEpisodeRunner, "play", waiting_first)
-    worker = Worker(WorkerSetup({"": Settings()}, CHAT))
+    worker = Worker(WorkerSetup({"": Settings()}, {False: 999}, CHAT))
     report = finish(Delivery({0: matchup(), 1: matchup(group=1)}))
     assert (list(report.finished), report.waiting) == ([0], {1})
     slow.set_result((2, 3))

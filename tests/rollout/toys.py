@@ -76,3 +76,12 @@ class Faulty(Ladder):
                 print("a word from the game", flush=True)
             case "need_no_jax":
                 assert not {"jax", "jaxlib", "flax", "torch"} & sys.modules.keys()
+
+
+class Stipend(Ladder):
+    """Every episode pays 1, whatever is done in it."""
+
+    def start(self, seed, held_out):
+        episode = Climb(self, 2)
+        episode.outcome = lambda seat: Outcome(1.0, 1.0, True)
+        return episode

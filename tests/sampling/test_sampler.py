@@ -293,3 +293,19 @@ def test_the_paged_tpu_kernel_equals_uncached(interpreter, tensor, rows):
     responses = toy.sample(spec, toy.on_devices(decoder, arrays), requests)
     assert max(len(response.tokens) for response in responses) == 4
     assert_uncached(requests, responses, arrays, shape=shape)
+
+
+@pytest.mark.parametrize("most_pages", [0, 999])
+def test_a_cache_that_grows_in_mid_decoding_gives_the_same_tokens(most_pages):
+    small = toy.sampler_spec(pages=41, sequence_tokens=20, rows=2, most_pages=most_pages)
+    arrays = toy.variables(small.decoder)
+    requests = [toy.request(toy.words(n, size), 12, n) for n, size in enumerate((5, 6, 70))]
+    sampler = Sampler(small, toy.WRITABLE & (np.arange(64) > 1), toy.CODEC)
+    scheduler = sampler.serving({"agent": arrays}, SamplingOptions(1.0))
+    assert not scheduler.round({0: requests[0]})
+    responses = scheduler.round({1: requests[1], 2: requests[2]})
+    while len(responses) < 3:
+        responses |= scheduler.round({})
+    roomy = Sampler(toy.sampler_spec(), toy.WRITABLE & (np.arange(64) > 1), toy.CODEC)
+    expected = roomy.serving({"agent": arrays}, SamplingOptions(1.0)).complete(requests)
+    assert [responses[key].tokens for key in range(3)] == [each.tokens for each in expected]
