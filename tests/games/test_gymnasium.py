@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from mage_jax import IllegalAction, Outcome, UserError, check_game
-from mage_jax.games.adapters.gymnasium import as_text, describe_actions
+from mage_jax.games.adapters.gymnasium import GymnasiumGame, as_text, describe_actions
 from mage_jax.games.episodes import random_moves
 from mage_jax.games.registry import load_game
 from tests.games.two_player import played
 
 gymnasium = pytest.importorskip("gymnasium")
+spaces = gymnasium.spaces
 GUESSING = "game:GuessTheNumber-v0-easy"
 
 
@@ -58,6 +59,125 @@ def test_discrete_actions_are_listed_under_their_names():
 def test_a_mask_narrows_the_list():
     mask = gymnasium.make("Taxi-v4").reset(seed=1)[1]["action_mask"]
     assert played(gym("Taxi-v4"), 1).view(0).actions == tuple(map(str, np.flatnonzero(mask)))
+
+
+def bits(*values):
+    return np.array(values, np.int8)
+
+
+class Masked(gymnasium.Env):
+    """Gives each of `masks` in turn, and ends on the last."""
+
+    observation_space = spaces.Discrete(2)
+
+    def __init__(self, space, masks, method):
+        self.action_space, self.masks, self.method = space, list(masks), method
+        if method:
+            self.action_masks = lambda: self.masks[0]
+
+    def info(self):
+        return {} if self.method else {"action_mask": self.masks[0]}
+
+    def reset(self, seed=None, options=None):
+        return 0, self.info()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        del self.masks[0]
+        return 1, 0.0, len(self.masks) == 1, False, self.info()
+
+
+@pytest.fixture
+def masked(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Masked-v0", Masked)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+
+    def start(space, *masks, method=False, actions=()):
+        arguments = {"space": space, "masks": [*masks, "never read"], "method": method}
+        return GymnasiumGame(spec.id, actions=actions, arguments=arguments).start(0, False)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("space", "mask"),
+    [
+        (spaces.Discrete(3, start=-1), bits(1, 0, 1)),
+        (spaces.Discrete(3, start=-1), bits(0, 0, 0)),
+        (spaces.Discrete(2000), bits(*[0] * 1998, 1, 1)),
+        (spaces.MultiDiscrete([3, 2], start=[1, -1]), (bits(1, 0, 1), bits(0, 1))),
+        (spaces.MultiDiscrete([2, 2]), (bits(1, 1), bits(0, 0))),
+        (spaces.MultiDiscrete([[2, 1], [1, 3]]), ((bits(1, 1), bits(1)), (bits(1), bits(0, 1, 1)))),
+        (spaces.MultiBinary(2), bits(0, 2)),
+        (spaces.MultiBinary([2, 2]), bits([1, 2], [0, 2])),
+        (spaces.MultiBinary(12), bits(*[1] * 11, 2)),
+    ],
+)
+def test_a_mask_lists_the_actions_that_gymnasium_samples_under_it(masked, space, mask):
+    space.seed(0)
+    episode = masked(space, mask)
+    assert set(episode.view(0).actions) == {as_text(space.sample(mask)) for _ in range(100)}
+    episode.play(episode.view(0).actions[-1])
+    assert episode.to_move() is None
+
+
+@pytest.mark.parametrize("method", [False, True])
+@pytest.mark.parametrize(
+    ("space", "mask", "actions"),
+    [
+        (spaces.Discrete(3), [True, False, True], ("0", "2")),
+        (spaces.MultiDiscrete([3, 2]), [1, 0, 1, 0, 1], ("[0, 1]", "[2, 1]")),
+        (spaces.MultiBinary(3), [1, 0, 1, 1, 0, 1], ("[0, 0, 1]", "[0, 1, 1]")),
+        (spaces.MultiDiscrete([3, 2]), [1, 0, 0, 0, 0, 1], ("[0, 0]", "[2, 1]")),
+    ],
+)
+def test_a_flat_mask_is_obeyed_in_its_own_turn(masked, space, mask, actions, method):
+    episode = masked(space, [1] * len(mask), mask, method=method)
+    everything = episode.view(0).actions
+    episode.play(everything[0])
+    assert episode.view(0).actions == actions
+    with pytest.raises(IllegalAction):
+        episode.play(min(set(everything) - set(actions)))
+
+
+def test_a_mask_holds_for_actions_that_are_too_many_to_list(masked):
+    episode = masked(spaces.MultiDiscrete([2, 2000]), ([0, 1], [1] * 2000))
+    assert not episode.view(0).actions
+    with pytest.raises(IllegalAction):
+        episode.play("0, 7")
+    assert all(episode.random_action(random.Random(n)).startswith("[1, ") for n in range(20))
+    episode.play("1, 7")
+
+
+def test_a_mask_narrows_named_actions(masked):
+    assert masked(spaces.Discrete(2), [0, 1], actions=["a", "b"]).view(0).actions == ("b",)
+    assert masked(spaces.Box(0, 1), [0, 1], actions=["0", "1"]).view(0).actions == ("1",)
+    with pytest.raises(UserError, match="allows nothing"):
+        masked(spaces.Discrete(2000), [1] + [0] * 1999, actions=["5", "6"])
+
+
+@pytest.mark.parametrize("space", [spaces.MultiDiscrete([2, 2]), spaces.MultiBinary(2)])
+def test_four_flags_for_two_pairs_are_ambiguous_unless_they_come_as_sb3s(masked, space):
+    with pytest.raises(UserError, match="ambiguous"):
+        masked(space, [1, 0, 0, 1])
+    assert masked(space, [1, 0, 0, 1], method=True).view(0).actions == ("[0, 1]",)
+
+
+@pytest.mark.parametrize(
+    ("space", "mask"),
+    [
+        (spaces.Discrete(3), [1, 0]),
+        (spaces.Discrete(3), [0, 1, 2]),
+        (spaces.Discrete(3), ["a", "b", "c"]),
+        (spaces.MultiDiscrete([3, 2]), ([1, 0], [1, 0, 1])),
+        (spaces.MultiDiscrete([3, 2]), 1),
+        (spaces.MultiBinary(3), [0, 1, 3]),
+        (spaces.Box(0, 1), [1]),
+    ],
+)
+def test_a_mask_that_fits_no_form_is_refused(masked, space, mask):
+    with pytest.raises(UserError, match="does not fit"):
+        masked(space, mask)
 
 
 def test_open_numbers_are_held_to_their_space():

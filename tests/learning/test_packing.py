@@ -98,7 +98,9 @@ def split(turns_by_group, most_turns, seed=0, rows=0):
     played = [meta_episode(*each, group=group) for group, each in enumerate(turns_by_group)] * 2
     credits = [Credit(None, np.full(len(meta.turns), meta.matchup.group)) for meta in played]
     learner = LearnerSettings(minibatch_turns=most_turns, minibatch_rows=rows)
-    parts = minibatches(make_examples(played, credits, True, seed), learner, RowShape(1, 4, 4), seed)
+    parts = minibatches(
+        make_examples(played, credits, True, seed), learner, RowShape(1, 4, 4), seed
+    )
     return [[example.advantage for example in part] for part in parts]
 
 

@@ -9,6 +9,7 @@ import itertools
 import math
 import random
 import re
+import reprlib
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ import numpy as np
 
 from mage_jax.errors import UserError, origin, unknown
 from mage_jax.games import tasks
-from mage_jax.games.adapters import libraries
+from mage_jax.games.adapters import libraries, masks
 from mage_jax.games.adapters.libraries import SEEDS, GlobalRandom, check_offline, import_library
 from mage_jax.games.protocol import Episode, Game, IllegalAction, Outcome, View
 
@@ -102,6 +103,10 @@ class _Kind(abc.ABC):
     def sample(self, env: Any, seed: int) -> str | None:
         """The text of a random open action, if the environment offers one."""
 
+    def masked(self, env: Any, info: Mapping[str, Any]) -> "_Kind":
+        """The same with only the actions that `env` allows in this turn."""
+        return self
+
 
 class _Gymnasium(_Kind):
     def __init__(
@@ -128,17 +133,26 @@ class _Gymnasium(_Kind):
 
     def view(self, events: tuple[str, ...], observation: Any, info: Mapping[str, Any]) -> View:
         seen, actions = as_text(observation), tuple(self._actions.listed)
-        mask = info.get("action_mask", ())
-        if len(mask) == len(actions) and any(mask):
-            actions = tuple(action for action, legal in zip(actions, mask, strict=True) if legal)
         events += (seen if isinstance(observation, str) else f"You see {seen}.",)
         anchor = libraries.anchor_of(events, "") if isinstance(observation, str) else seen
         return View(events, "", actions, anchor)
 
     def sample(self, env: Any, seed: int) -> str | None:
         space = copy.deepcopy(self._actions.space)
+        if self._actions.allowed:
+            numbers = list(map(random.Random(seed).choice, self._actions.allowed))
+            return as_text(np.reshape(numbers, space.shape))
         space.seed(seed)
         return as_text(space.sample())
+
+    def masked(self, env: Any, info: Mapping[str, Any]) -> _Kind:
+        method = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
+        mask = method() if callable(method) else info.get("action_mask")
+        if mask is None:
+            return self
+        kind = copy.copy(self)
+        kind._actions = self._actions.masked(self._library.spaces, mask, callable(method))
+        return kind
 
 
 class _Gem(_Kind):
@@ -181,7 +195,9 @@ class _Episode(Episode):
         self._kind, self._chance = kind, GlobalRandom(seed)
         with self._chance.lent():
             self._env = kind.make()
-            self._view = kind.view((), *self._env.reset(seed=seed))
+            observation, info = self._env.reset(seed=seed)
+            self._turn = kind.masked(self._env, info)
+            self._view = self._turn.view((), observation, info)
         self._outcome, self._over = Outcome(), False
 
     def to_move(self) -> int | None:
@@ -197,14 +213,16 @@ class _Episode(Episode):
         listed = self._view.actions
         if self._over or (listed and action not in listed and not self._kind.judges_any_text):
             raise IllegalAction(action)
-        parsed = self._kind.parse(action)
+        parsed = self._turn.parse(action)
         with self._chance.lent():
             observation, reward, terminated, truncated, info = self._env.step(parsed)
+            if not (terminated or truncated):
+                self._turn = self._kind.masked(self._env, info)
         self._over, total = bool(terminated or truncated), self._outcome.score + float(reward)
         solved = self._over and total >= self._kind.solved - 1e-9
         self._outcome = Outcome(total, total, info.get("is_success", solved))
         played = f"You play {' '.join(action.split()) or 'nothing'}. Reward: {float(reward):.4g}."
-        view = self._kind.view((*self._view.events, played), observation, info)
+        view = self._turn.view((*self._view.events, played), observation, info)
         self._view = View(view.events, "", (), view.anchor) if self._over else view
 
     def play_nothing(self) -> None:
@@ -212,7 +230,7 @@ class _Episode(Episode):
             self.play("")
 
     def random_action(self, rng: random.Random) -> str:
-        sampled = None if self._view.actions else self._kind.sample(self._env, rng.getrandbits(32))
+        sampled = None if self._view.actions else self._turn.sample(self._env, rng.getrandbits(32))
         return super().random_action(rng) if sampled is None else sampled
 
     def close(self) -> None:
@@ -240,11 +258,13 @@ class ActionSpace:
     Attributes:
       listed: Each action by its text, or nothing if they are open.
       hint: Tells the model what to write.
+      allowed: What a mask leaves of open actions, if there is one.
     """
 
     space: Any
     listed: Mapping[str, Any]
     hint: str
+    allowed: masks.Dimensions | None = None
 
     def parse(self, text: str) -> Any:
         """The action that is written `text`, or `IllegalAction`."""
@@ -260,9 +280,38 @@ class ActionSpace:
                 raise IllegalAction(text)
             with np.errstate(all="ignore"):  # What overflows is then outside the space.
                 action = numbers.reshape(self.space.shape).astype(self.space.dtype)
-        if not self.space.contains(action):
+        if not self.space.contains(action) or (self.allowed and not _within(action, self.allowed)):
             raise IllegalAction(text)
         return action
+
+    def masked(self, spaces: Any, mask: Any, is_sb3: bool) -> "ActionSpace":
+        """The actions that `mask` allows. Open ones are listed, if few enough are left.
+
+        Args:
+          is_sb3: Whether `mask` came from `action_masks()`, which settles how to read a flat one.
+        """
+        readings = []
+        if allowed := masks.allowed_values(spaces, self.space, mask):
+            if not self.listed:
+                listed = {as_text(action): action for action in _combinations(self.space, allowed)}
+                return dataclasses.replace(self, listed=listed, allowed=allowed)
+            readings.append([name for name, each in self.listed.items() if _within(each, allowed)])
+        if self.listed and (flags := masks.flags(mask, len(self.listed))):
+            readings.append(list(itertools.compress(self.listed, flags)) or list(self.listed)[:1])
+        if not readings:
+            raise UserError(
+                f"The action mask {reprlib.repr(mask)} does not fit {self.space}. Give what that"
+                " space's sample(mask=…) takes, SB3's flat mask, or a flag for each listed action."
+            )
+        if readings[0] != readings[-1] and not is_sb3:
+            raise UserError(
+                f"The action mask {reprlib.repr(mask)} is ambiguous in {self.space}: its flags may"
+                " be for the values of each dimension, or for the listed actions. Return the"
+                " former from a method action_masks(), or give what sample(mask=…) takes."
+            )
+        if not readings[0]:
+            raise UserError("The action mask allows nothing that the option actions lists.")
+        return dataclasses.replace(self, listed={name: self.listed[name] for name in readings[0]})
 
 
 def describe_actions(spaces: Any, space: Any, names: tuple[str, ...]) -> ActionSpace:
@@ -295,14 +344,20 @@ def describe_actions(spaces: Any, space: Any, names: tuple[str, ...]) -> ActionS
 
 def _every_action(spaces: Any, space: Any) -> list[Any]:
     """The actions of a discrete space, or none if it is not one or has too many."""
-    if isinstance(space, spaces.Discrete) and space.n <= _MOST_LISTED:
-        return list(range(space.start, space.start + space.n))
-    if isinstance(space, spaces.MultiDiscrete):
-        parts = list(map(range, space.start.ravel(), (space.start + space.nvec).ravel()))
-    elif isinstance(space, spaces.MultiBinary):
-        parts = [range(2)] * math.prod(space.shape)
-    else:
+    dimensions = masks.dimensions_of(spaces, space)
+    return _combinations(space, dimensions) if dimensions else []
+
+
+def _combinations(space: Any, dimensions: masks.Dimensions) -> list[Any]:
+    """The actions that take a value from each of `dimensions`, or none if they are too many."""
+    if math.prod(map(len, dimensions)) > _MOST_LISTED:
         return []
-    if math.prod(map(len, parts)) > _MOST_LISTED:
-        return []
-    return [np.array(each, space.dtype).reshape(space.shape) for each in itertools.product(*parts)]
+    if not space.shape:
+        return list(dimensions[0])
+    combinations = itertools.product(*dimensions)
+    return [np.array(each, space.dtype).reshape(space.shape) for each in combinations]
+
+
+def _within(action: Any, dimensions: masks.Dimensions) -> bool:
+    numbers = np.ravel(action).tolist()
+    return all(number in values for number, values in zip(numbers, dimensions, strict=True))
