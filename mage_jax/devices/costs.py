@@ -85,6 +85,7 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
             advantage=numbers,
             sampler_logprob=numbers,
             old_logprob=numbers,
+            fresh=array(jnp.bool_, *size),
         )
 
     kinds = []

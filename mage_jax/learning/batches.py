@@ -34,6 +34,7 @@ class Targets:
     advantage: jax.Array  # [M, B, N]
     sampler_logprob: jax.Array  # [M, B, N]
     old_logprob: jax.Array  # [M, B, N] The sampler's, unless the learner has recomputed it.
+    fresh: jax.Array  # [M, B, N] Whether this step's weights drew it. False for padding.
 
 
 @flax.struct.dataclass
@@ -193,7 +194,7 @@ class _RowTargets:
     """One row's targets of one kind, and the number of each site: (node, token, allowed)."""
 
     sites: dict[tuple[int, int, Tokens], int] = dataclasses.field(default_factory=dict)
-    # (site, turn, the turn's tokens, advantage, log-probability)
+    # (site, turn, the turn's tokens, advantage, log-probability, whether it is fresh)
     targets: list[tuple] = dataclasses.field(default_factory=list)
 
 
@@ -204,11 +205,12 @@ def _targets_of(row: PackedRow) -> tuple[_RowTargets, _RowTargets]:
         count = sum(len(drawn.tokens) for drawn in example.response.drawn)
         for drawn in example.response.drawn:
             kind = chosen if drawn.allowed else free
+            fresh = drawn.staleness == 0
             for at, (token, logprob) in enumerate(zip(drawn.tokens, drawn.logprobs, strict=True)):
                 index = drawn.allowed.index(token) if drawn.allowed else token
                 key = (nodes[drawn.start + at], index, drawn.allowed)
                 site = kind.sites.setdefault(key, len(kind.sites))
-                kind.targets.append((site, turn, count, example.advantage, logprob))
+                kind.targets.append((site, turn, count, example.advantage, logprob, fresh))
     return free, chosen
 
 
@@ -237,7 +239,7 @@ def _stack_targets(
     sites, targets = [len(row.sites) for row in rows], [len(row.targets) for row in rows]
     node, token, allowed = zip(*(site for row in rows for site in row.sites), strict=True)
     columns = zip(*(target for row in rows for target in row.targets), strict=True)
-    site, turn, turn_tokens, advantage, logprob = columns
+    site, turn, turn_tokens, advantage, logprob, fresh = columns
     width = bucket(max(map(len, allowed)), 2)
     options = [each + (-1,) * (width - len(each)) for each in allowed if each]
     logprobs = spread(logprob, targets, np.float32)
@@ -252,4 +254,5 @@ def _stack_targets(
         advantage=spread(advantage, targets, np.float32),
         sampler_logprob=logprobs,
         old_logprob=logprobs,
+        fresh=spread(fresh, targets, np.bool_),
     )

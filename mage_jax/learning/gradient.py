@@ -92,6 +92,8 @@ def gradient(
 ) -> tuple[Any, Sums]:
     """The gradient of the mean loss, and the means over all sampled tokens of what is logged.
 
+    The gaps are of fresh tokens alone: a stale one would show how far the weights have moved.
+
     Args:
       trained: The weights to differentiate by: the adapter under LoRA, else all of them.
       constants: The starting model and the writable tokens.
@@ -117,6 +119,9 @@ def gradient(
     turns = sum((targets.weight / targets.turn_tokens).sum() for targets in batch.targets)
     divisor = count if spec.loss.mean_over == "token" else jnp.maximum(jnp.round(turns), 1)
     means |= {"loss": sums["loss"] / divisor, "logprob_gap": sums["logprob_gap"], "tokens": count}
+    fresh = sum(targets.fresh.sum() for targets in batch.targets)
+    gap_mean = sums["logprob_gap_mean"] / jnp.maximum(fresh, 1)
+    means |= {"logprob_gap_mean": gap_mean, "fresh_tokens": fresh}
     return jax.tree.map(lambda part: part / divisor, total), means
 
 
@@ -216,7 +221,7 @@ def _terms(
         "entropy": entropy,
         "clip_fraction": clipped.astype(jnp.float32),
         "approx_kl": loss.k3(targets.old_logprob, logprob),
-        "logprob_gap_mean": jnp.abs(logprob - targets.sampler_logprob),
+        "logprob_gap_mean": jnp.where(targets.fresh, jnp.abs(logprob - targets.sampler_logprob), 0),
     }
     if reference:
         terms["kl"] = loss.k3(logprob, _score(spec, reference, chunk, writable)[0])

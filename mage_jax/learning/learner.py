@@ -148,7 +148,7 @@ def _summarise(results: Sequence[dict], counts: Sequence[Counts]) -> dict[str, f
     return {
         **means,
         # Later mini-batches meet weights that have moved on since the sampler had them.
-        **{name: float(results[0][name]) for name in _GAPS},
+        **{name: float(results[0][name]) for name in _GAPS if results[0]["fresh_tokens"]},
         "grad_norm": float(np.mean([result["grad_norm"] for result in results])),
         "skipped_updates": sum(int(result["skipped_updates"]) for result in results),
         **totals,

@@ -55,7 +55,7 @@ def naive_gradient(scored, arrays, reference, collection):
         weight[places] = allowed[places].sum(-1) > 1
         advantages[places], old[places] = advantage, toy.logprobs_of(turn.response)
     grads, means = _differentiate(arrays, reference, sequences, allowed, weight, advantages, old)
-    return grads[collection], means | {"tokens": weight.sum()}
+    return grads[collection], means | {"tokens": weight.sum(), "fresh_tokens": weight.sum()}
 
 
 @jax.jit

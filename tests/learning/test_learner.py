@@ -82,6 +82,33 @@ def test_the_gap_is_that_of_the_first_minibatch():
     assert metrics["logprob_gap"] < 1e-4 < metrics["approx_kl"]
 
 
+def stale(examples):
+    def aged(response):
+        drawn = tuple(dataclasses.replace(each, staleness=1) for each in response.drawn)
+        return dataclasses.replace(response, drawn=drawn)
+
+    return [dataclasses.replace(each, response=aged(each.response)) for each in examples]
+
+
+def test_stale_tokens_are_left_out_of_the_gap_and_of_nothing_else():
+    near, far = (examples(separate.scored_turns(START, noise=noise)) for noise in (0.01, 1.0))
+    learners = [make_learner() for _ in range(3)]
+    steps = (near[::2] + stale(far[1::2]), near[::2] + far[1::2], near[::2])
+    mixed, unmarked, alone = (
+        learner.learn([step], RATES) for learner, step in zip(learners, steps, strict=True)
+    )
+    for name in ("logprob_gap", "logprob_gap_mean"):
+        assert mixed.pop(name) == pytest.approx(alone[name], abs=1e-5)
+        assert unmarked.pop(name) > 10 * alone[name] > 0.01
+    assert mixed == unmarked
+    np.testing.assert_array_equal(toy.flat(learners[0].state), toy.flat(learners[1].state))
+
+
+def test_no_gap_is_reported_if_the_first_minibatch_has_no_fresh_token():
+    metrics = make_learner().learn([stale(examples()), examples()], RATES)
+    assert not {"logprob_gap", "logprob_gap_mean"} & metrics.keys()
+
+
 def test_rescoring_replaces_the_old_logprobs_and_keeps_the_samplers():
     learner, noisy = make_learner(), separate.packed(separate.scored_turns(START, noise=1.0))
     batch = update.rescore(learner.spec, learner.state.trained, learner.constants, noisy)
