@@ -19,6 +19,7 @@ from mage_jax.games.protocol import AdaptiveOpponent, Game, Opponent, Yardsticks
 
 _MOST_WORK = 1_000_000  # Lines weighed for one seat, which takes a few seconds.
 _PLAYOUT_WORK = 50  # Playing a line out costs about as much as weighing so many.
+_STRIDE = 8  # The episodes that a total adds to one that is cached, so that recursion is shallow.
 
 
 class _OutOfReach(Exception):
@@ -59,15 +60,25 @@ def exact_yardsticks(
     def best(count: int, summed: bool) -> float | None:
         try:
             return statistics.fmean(each.value(each.prior, count, summed) for each in solvers)
-        except _OutOfReach:
+        except (_OutOfReach, RecursionError):
             return None
+
+    def series(counts: range, summed: bool) -> tuple[float, ...]:
+        """The best score for each of `counts`, or nothing if one is out of reach."""
+        scores = []
+        for count in counts:
+            if (score := best(count, summed)) is None:
+                return ()
+            scores.append(score)
+        return tuple(scores)
 
     if (first := best(1, False)) is None:
         return None
     adapts = any(isinstance(script, AdaptiveOpponent) for script, _ in pool)
-    by_episode = [score for n in range(1, episodes + 1) if (score := best(n, False)) is not None]
-    best_possible = tuple(by_episode) if len(by_episode) == episodes else ()
-    return Yardsticks(() if adapts else (first,) * episodes, best_possible, best(episodes, True))
+    best_possible = series(range(1, episodes + 1), False)
+    totals = series(range(episodes, 0, -_STRIDE)[::-1], True)
+    best_total = totals[-1] if totals else None
+    return Yardsticks(() if adapts else (first,) * episodes, best_possible, best_total)
 
 
 class _Solver:

@@ -9,7 +9,8 @@ chance of the deal and of the opponent's moves. The best score k hands from now 
     V_k(b) = max Σ_o P(o | b) V_{k−1}(b updated by o)
 
 where the sum is over the endings that the agent's own moves allow, and the maximum over those
-moves. Beliefs are expanded a hand at a time, and equal ones are merged.
+moves. Beliefs are expanded a hand at a time, and equal ones are merged, whatever their hand. Each
+V_k then takes one pass over the beliefs.
 """
 
 import dataclasses
@@ -46,9 +47,11 @@ _INFORMATION_STATES = [f"{card}{betting}" for betting in SITUATIONS for card in 
 # The betting of each finished hand, and the chips that change hands.
 _STAKES = {"pp": 1, "pbp": 1, "pbb": 2, "bp": 1, "bb": 2}
 
-# Limits on the beliefs that are updated, and on the numbers in them: a second or so of work.
+# Limits on the beliefs that are updated, on the numbers in them, and on those updates times the
+# hands: each a second or so of work.
 _MAX_UPDATES = 500_000
 _MAX_NUMBERS = 30_000_000
+_MAX_BACKUPS = 200_000_000
 
 
 def position(betting: str, card: int) -> int:
@@ -145,7 +148,7 @@ def yardsticks(
 def _best_scores(
     seat: int, tables: np.ndarray, prior: np.ndarray, episodes: int, redeal: bool
 ) -> list[float]:
-    """V_k(prior) for k = 0, 1, …, as far as `episodes` and the limits allow."""
+    """V_k(prior) for each k below `episodes`, or for k = 0 alone if the limits forbid that."""
     by_ending = _likelihoods(seat, tables)
     endings = list(by_ending)
     likelihood = np.stack(list(by_ending.values()))  # [ending, opponent, deal]
@@ -156,20 +159,38 @@ def _best_scores(
         prior = prior.repeat(len(DEALS)) / len(DEALS)
     payoffs = np.array([_payoff(seat, ending) for ending in endings])
 
-    scores: list[float] = []
-    earlier: list[tuple[np.ndarray, np.ndarray]] = []
-    beliefs, updates = prior[None], 0
-    while True:
-        chances = beliefs @ likelihood.T  # [belief, ending]
-        values = _play_best(seat, endings, chances * payoffs)
-        for earlier_chances, successors in reversed(earlier):
-            values = _play_best(seat, endings, earlier_chances * values[successors])
+    chances, successors, within = _reachable(prior, likelihood, episodes - 1)
+    values = _play_best(seat, endings, chances * payoffs)
+    scores = [float(values[0])]
+    for count in reversed(within):
+        values = _play_best(seat, endings, chances[:count] * values[successors[:count]])
         scores.append(float(values[0]))
-        updates += chances.size
-        if len(scores) >= episodes or updates > min(_MAX_UPDATES, _MAX_NUMBERS / len(prior)):
-            return scores
-        beliefs, successors = _update_beliefs(beliefs, likelihood, chances)
-        earlier.append((chances, successors))
+    return scores
+
+
+def _reachable(
+    prior: np.ndarray, likelihood: np.ndarray, hands: int
+) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """The beliefs that `hands` hands can lead to, numbered as they are met; or else just `prior`.
+
+    Returns:
+      The chances [belief, ending], the belief that follows each, and for each n below `hands`,
+      how many beliefs can be reached within n hands.
+    """
+    most_updates = min(_MAX_UPDATES, _MAX_NUMBERS / len(prior), _MAX_BACKUPS / max(hands, 1))
+    numbers = {prior.round(13).tobytes(): 0}
+    newest = prior[None]
+    chances, successors = [newest @ likelihood.T], [np.zeros((0, len(likelihood)), int)]
+    within = []
+    for _ in range(hands):
+        if len(numbers) * len(likelihood) > most_updates:
+            return chances[0], successors[0], []
+        within.append(len(numbers))
+        if len(newest):
+            newest, following = _update_beliefs(newest, likelihood, chances[-1], numbers)
+            chances.append(newest @ likelihood.T)
+            successors.append(following)
+    return np.concatenate(chances), np.concatenate(successors), within
 
 
 def _likelihoods(seat: int, tables: np.ndarray) -> dict[_Ending, np.ndarray]:
@@ -209,10 +230,10 @@ def _play_best(seat: int, endings: Sequence[_Ending], gains: np.ndarray) -> np.n
 
 
 def _update_beliefs(
-    beliefs: np.ndarray, likelihood: np.ndarray, chances: np.ndarray
+    beliefs: np.ndarray, likelihood: np.ndarray, chances: np.ndarray, numbers: dict[bytes, int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct beliefs after one more hand, and which follows each [belief, ending]."""
-    numbers: dict[bytes, int] = {}
+    """The beliefs that one more hand adds to `numbers`, and which follows each [belief, ending]."""
+    known = len(numbers)
     distinct: list[np.ndarray] = []
     successors = np.zeros(chances.shape, int)  # An impossible ending has no weight in any sum.
     for ending, ending_likelihood in enumerate(likelihood):
@@ -220,6 +241,6 @@ def _update_beliefs(
         posteriors = beliefs[possible] * ending_likelihood / chances[possible, ending, None]
         for row, posterior, rounded in zip(possible, posteriors, posteriors.round(13), strict=True):
             number = successors[row, ending] = numbers.setdefault(rounded.tobytes(), len(numbers))
-            if number == len(distinct):
+            if number == known + len(distinct):
                 distinct.append(posterior.copy())
-    return np.stack(distinct), successors
+    return np.reshape(distinct, (-1, beliefs.shape[1])), successors

@@ -44,6 +44,18 @@ def test_a_convention_takes_two_different_words_to_learn():
     assert best.best_possible == pytest.approx([1 / 3, 1 / 3 + 2 / 3 / 2])
 
 
+def test_a_long_meta_episode_has_its_yardsticks():
+    best = yardsticks(load_game("signals", {}), signals.PARTNERS[:1], 500)
+    assert best.best_possible == pytest.approx([1] * 500)
+    assert best.best_total == pytest.approx(500)
+
+
+def test_yardsticks_that_are_out_of_reach_are_left_out(monkeypatch):
+    monkeypatch.setattr("mage_jax.games.enumeration._MOST_WORK", 10_000)
+    best = yardsticks(DILEMMA, ["tit_for_tat"], 500)
+    assert (best.best_possible, best.best_total) == ((), None)
+
+
 def test_against_two_who_always_fold_every_hand_wins_both_antes():
     assert yardsticks(load_game("kuhn3", {}), ["folder"], 1).memoryless == pytest.approx([2])
 

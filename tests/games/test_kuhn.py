@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mage_jax import IllegalAction, Opponent, Outcome, UserError
-from mage_jax.games import kuhn
+from mage_jax.games import kuhn, kuhn_tables
 from mage_jax.games.kuhn_tables import DEALS, position
 from tests.games.two_player import played, pool, uniform
 
@@ -247,6 +247,21 @@ def test_a_large_pool_keeps_its_memoryless_yardstick_when_the_other_is_out_of_re
     assert short.memoryless[0] == short.best_possible[0] < short.best_possible[2]
     assert long.best_possible == ()
     assert long.memoryless == (short.memoryless[0],) * 20
+
+
+@pytest.mark.parametrize("redeal", [True, False])
+def test_yardsticks_take_one_pass_a_hand_over_the_same_few_beliefs(monkeypatch, redeal):
+    passes, play_best = [], kuhn_tables._play_best
+
+    def counted(seat, endings, gains):
+        passes.append(len(gains))
+        return play_best(seat, endings, gains)
+
+    monkeypatch.setattr(kuhn_tables, "_play_best", counted)
+    alone = pool(GAME, ["aggressive=1"])
+    long = GAME.yardsticks(alone, 200, redeal).best_possible
+    assert len(passes) == 2 * 200 and max(passes) < 20
+    assert long[2:] == exactly([GAME.yardsticks(alone, 3, redeal).best_possible[2]] * 198)
 
 
 def test_no_yardsticks_for_an_opponent_that_is_not_a_table():
