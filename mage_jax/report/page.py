@@ -37,6 +37,7 @@ from mage_jax.scores.results import WHOLE_POOL
 from mage_jax.workdir import storage
 
 _SIGNATURE = "<!doctype html>\n<!-- Written by mage-jax report, which may replace it. -->\n"
+_PAGE_ENDING = re.compile(r"(\.html?|\.\d+)?", re.IGNORECASE)  # That of `rate_0.5` names no kind.
 _LAST_EPISODE = {"success": "", "pass_at_k": "", "gain": "gain_stderr"}
 MOST_BYTES = 30 * 10**6  # Of compressed text, which keeps the page quick to open.
 _CHUNK_BYTES = 2**19
@@ -56,6 +57,11 @@ def write_report(workdirs: Sequence[str | os.PathLike], to: str | None = None) -
     path = storage.resolve(to)
     if path.exists() and not _is_report(path):
         raise UserError(f"{path} exists and is not an earlier report. Give another --to=FILE.")
+    if not _PAGE_ENDING.fullmatch(path.suffix):
+        raise UserError(
+            f"A report is an HTML page, not a {path.suffix} file. Give --to a name that ends in"
+            " .html. A run's numbers are in its metrics.jsonl and evaluations.jsonl."
+        )
     page = _render(runs)
     try:
         storage.write(path, page.encode(errors="replace"))

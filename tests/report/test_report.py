@@ -143,6 +143,8 @@ def test_the_page_goes_to_a_default_place_and_replaces_an_earlier_one(tmp_path, 
         (["run", "--to=run/config.json"], "not an earlier report"),
         (["run", "--to=run"], "not an earlier report"),
         (["run", "--to=run/config.json/page.html"], "Cannot write"),
+        (["run", "--to=table.csv"], "not a .csv file"),
+        (["run", "--to=page.html.PDF"], "not a .PDF file"),
         (["run", "missing"], "There is no run"),
         ([], "WORKDIR"),
     ],
@@ -153,6 +155,12 @@ def test_a_mistake_is_refused_and_touches_nothing(tmp_path, monkeypatch, argumen
     before = contents(tmp_path)
     assert message in call("report", *arguments).refusal()
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["page", "page.HTM", "rate_0.5"])
+def test_a_name_that_says_no_other_kind_of_file_is_taken(tmp_path, name):
+    call("report", make_run(tmp_path / "run"), f"--to={tmp_path / name}").succeeded()
+    assert (tmp_path / name).read_text().startswith("<!doctype html>")
 
 
 def test_it_imports_no_jax(tmp_path):
