@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import ipaddress
+import logging
 import pickle
 import re
 import signal
+import socket
 import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -30,16 +33,42 @@ class _Failure:
 
 def join(coordinator: str, hosts: int, host_id: int) -> None:
     """Joins the hosts that meet at `coordinator`, which is host 0's `address:port`."""
-    # Host 0's own name may resolve to 127.0.1.1 there, or to a Service's address that it cannot
-    # bind. So it listens on every interface, as JAX does by default, unless all hosts are local.
-    local = re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\]):\d+", coordinator)
     _initialize(
         coordinator_address=coordinator,
         num_processes=hosts,
         process_id=host_id,
         cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator if local else None,
+        coordinator_bind_address=_bind_address(coordinator) if host_id == 0 else None,
     )
+
+
+def _bind_address(coordinator: str) -> str | None:
+    """Where host 0 listens: at `coordinator` if the others can reach it there, else everywhere."""
+    if re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\]):\d+", coordinator):
+        return coordinator
+    name = coordinator.rpartition(":")[0].strip("[]")
+    try:
+        found = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):  # A Service's name may appear only once its hosts are up.
+        found = []
+    for family, *_, address in found:
+        # Host 0's own name may resolve to 127.0.1.1 there, though to another address elsewhere.
+        if not ipaddress.ip_address(address[0]).is_loopback and _is_own(family, address):
+            return coordinator
+    logging.getLogger(__name__).warning(
+        "Listening on every interface, since %r is no network address of this host's.", name
+    )
+    return None
+
+
+def _is_own(family: int, address: tuple) -> bool:
+    """Whether this host has `address`, as it does not have a Service's or a NAT gateway's."""
+    try:
+        with socket.socket(family, socket.SOCK_STREAM) as probe:
+            probe.bind(address)
+    except OSError:
+        return False
+    return True
 
 
 def join_tpu_pod() -> None:

@@ -1,6 +1,7 @@
 """What a first run on real accelerators would meet."""
 
 import math
+import socket
 import types
 
 import jax
@@ -48,15 +49,42 @@ def test_programs_for_some_of_a_tpus_chips_are_not_cached(
     assert math.isfinite(config[LEAST_SECONDS]) == cached
 
 
+@pytest.fixture
+def network(monkeypatch):
+    """A made-up resolver and made-up interfaces, so that nothing is looked up or opened."""
+    own = {"127.0.1.1", "192.0.2.1", "2001:db8::1"}
+    names = {address: [address] for address in (*own, "192.0.2.9")}
+    names |= {"node-1": ["127.0.1.1"], "node-2": ["127.0.1.1", "192.0.2.1"]}
+    names |= {"service": ["192.0.2.9"]}
+
+    def resolve(name, port, type):
+        if name not in names:
+            raise socket.gaierror
+        return [(socket.AF_INET, type, 0, "", (address, port)) for address in names[name]]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(hosts, "_is_own", lambda family, address: address[0] in own)
+
+
 @pytest.mark.parametrize(
     ("coordinator", "bound"),
-    [("127.0.0.1:7", "127.0.0.1:7"), ("localhost:7", "localhost:7"), ("node-1:7", None)],
+    [
+        *((each, each) for each in ("127.0.0.1:7", "localhost:7", "[::1]:7")),
+        *((each, each) for each in ("192.0.2.1:7", "[2001:db8::1]:7", "node-2:7")),
+        *((each, None) for each in ("node-1:7", "192.0.2.9:7", "service:7", "unknown:7")),
+    ],
 )
-def test_a_coordinator_binds_to_its_own_address_only_on_loopback(monkeypatch, coordinator, bound):
+def test_a_coordinator_binds_to_its_address_if_it_has_it(network, monkeypatch, coordinator, bound):
     calls = []
     monkeypatch.setattr(hosts, "_initialize", lambda **where: calls.append(where))
     hosts.join(coordinator, 2, 0)
     assert [each["coordinator_bind_address"] for each in calls] == [bound]
+
+
+def test_an_address_is_a_hosts_own_if_it_can_bind_to_it():
+    assert hosts._is_own(socket.AF_INET, ("127.0.0.1", 0))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert not hosts._is_own(socket.AF_INET, taken.getsockname())
 
 
 @pytest.mark.slow
