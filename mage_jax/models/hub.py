@@ -1,5 +1,6 @@
 """Finds a Hugging Face model, on the hub or in a folder, and reads all but its weights."""
 
+import fnmatch
 import functools
 import json
 import logging
@@ -34,6 +35,9 @@ WEIGHT_FILES = (
 _KINDS = {"text": (*TEXT_FILES, ADAPTER_CONFIG), "weights": WEIGHT_FILES}
 RETRY_SECONDS = (1, 2, 4, 8, 16)  # The waits between tries, while the hub says that it is busy.
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
+_WEIGHTS, _WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+# What patterns stand for, where the hub lists no files.
+_USUAL_NAMES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", _WEIGHTS)
 
 
 class ModelFiles:
@@ -159,17 +163,12 @@ def fetch(source: str, files: Sequence[str], revision: str | None = None) -> Pat
         return folder
     if source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise UserError(f"There is no model folder at '{source}'.")
-    import huggingface_hub
     from huggingface_hub import errors
 
     waits = iter(RETRY_SECONDS)
     while True:
         try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    source, revision=revision, allow_patterns=list(files)
-                )
-            )
+            return _download(source, files, revision)
         except (errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
             status, wait = _status(error), next(waits, None)
             if status not in _BUSY_STATUSES or wait is None:
@@ -178,12 +177,68 @@ def fetch(source: str, files: Sequence[str], revision: str | None = None) -> Pat
         time.sleep(wait)
 
 
-def _status(error: BaseException) -> int | None:
-    """The HTTP status behind `error`. The hub's client wraps it in an error about its cache."""
+def _download(source: str, files: Sequence[str], revision: str | None) -> Path:
+    import huggingface_hub
+
+    try:
+        folder = Path(
+            huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=list(files))
+        )
+    except OSError as error:
+        if _refuses_to_list(error) and (found := _download_by_name(source, files, revision)):
+            return found
+        raise
+    # With no listing, the client returns whatever part of the model it has cached.
+    if not (folder.parents[1] / "trees" / f"{folder.name}.json").exists():
+        try:
+            next(iter(huggingface_hub.list_repo_tree(source, revision=folder.name)), None)
+        except Exception as error:  # A hub that is out of reach leaves the cache to serve.
+            if _refuses_to_list(error):
+                return _download_by_name(source, files, revision) or folder
+    return folder
+
+
+def _refuses_to_list(error: BaseException) -> bool:
+    """Whether `error` may come from a mirror that serves files but not the hub's API."""
+    if (response := _response(error)) is None or response.status_code in _BUSY_STATUSES:
+        return False
+    return response.status_code in (404, 405, 501) or "/tree/" in str(response.url)
+
+
+def _download_by_name(source: str, files: Sequence[str], revision: str | None) -> Path | None:
+    """Asks for each file that `files` may mean, as transformers does. None if there is none."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    def wanted(name: str) -> bool:
+        return "/" not in name and any(fnmatch.fnmatch(name, pattern) for pattern in files)
+
+    known = (*TEXT_FILES, *_USUAL_NAMES, *WEIGHT_FILES)
+    names, folder = [name for name in known if "*" not in name and wanted(name)], None
+    while names:
+        name = names.pop(0)
+        try:
+            path = Path(huggingface_hub.hf_hub_download(source, name, revision=revision))
+        except errors.EntryNotFoundError as error:
+            if _status(error) == 404:
+                continue
+            raise
+        folder, revision = path.parent, path.parent.name  # All the rest are of the same commit.
+        if name == _WEIGHTS_INDEX and not (folder / _WEIGHTS).exists():
+            shards = read_json(path).get("weight_map")
+            if isinstance(shards, dict):
+                names += sorted(filter(wanted, set(map(str, shards.values())) - {name}))
+    return folder
+
+
+def _response(error: BaseException) -> Any:
+    """The HTTP response behind `error`. The hub's client wraps it in an error about its cache."""
     response = getattr(error, "response", None)
-    if response is None:
-        return _status(error.__cause__) if error.__cause__ else None
-    return response.status_code
+    return _response(error.__cause__) if response is None and error.__cause__ else response
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(_response(error), "status_code", None)
 
 
 def _explain(error: Exception, source: str, revision: str | None) -> str:

@@ -22,6 +22,8 @@ class Server(http.server.ThreadingHTTPServer):
         self.refs = {}  # The commit of each branch and tag.
         self.failures = []  # The statuses with which to answer the next requests.
         self.refused = set()  # The files for which it answers 403.
+        self.unlisted = {}  # The status for the listings, `tree` and `revision`, that it lacks.
+        self.absent = {"X-Error-Code": "EntryNotFound"}  # The headers for a missing file.
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -30,6 +32,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(self.server.failures.pop(0))
         path = urllib.parse.urlparse(self.path).path.partition(f"{NAME}/")[2]
         kind, revision, *file = path.split("/") if path else ("revision", "main")
+        if kind in self.server.unlisted:
+            return self.answer(self.server.unlisted[kind])
         commit = self.server.refs.get(revision, revision)
         if commit not in self.server.commits:
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
@@ -37,6 +41,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hashes = {name: hashlib.sha1(contents).hexdigest() for name, contents in files.items()}
         if kind == "resolve" and file[0] in self.server.refused:
             return self.answer(403)
+        if kind == "resolve" and file[0] not in files:
+            return self.answer(404, headers=self.server.absent)
         if kind == "resolve":
             headers = {"X-Repo-Commit": commit, "ETag": hashes[file[0]]}
             return self.answer(200, files[file[0]], headers)
@@ -66,13 +72,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def local_hub(tmp_path, monkeypatch):
     """Points downloads at a new `Server` and an empty cache, with two tries more and no waits."""
     with Server() as server:
-        download = functools.partial(
-            huggingface_hub.snapshot_download,
-            endpoint=f"http://127.0.0.1:{server.server_port}",
-            cache_dir=tmp_path / "hub",
-            token=False,
-        )
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        where = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False}
+        for name in ("snapshot_download", "hf_hub_download"):
+            download = getattr(huggingface_hub, name)
+            download = functools.partial(download, cache_dir=tmp_path / "hub", **where)
+            monkeypatch.setattr(huggingface_hub, name, download)
+        api = huggingface_hub.HfApi(**where)
+        monkeypatch.setattr(huggingface_hub, "list_repo_tree", api.list_repo_tree)
         monkeypatch.setattr(hub, "RETRY_SECONDS", (0, 0))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from etils import epath
 
@@ -42,6 +44,41 @@ def test_a_hub_that_keeps_failing_is_named_as_the_cause(served, status, tries, m
     with pytest.raises(UserError, match=message):
         hub.fetch(NAME, ["config.json"])
     assert len(served.failures) == 10 - tries
+
+
+TOKENIZER = dict.fromkeys(("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"), b"{}")
+SHARDS = {f"model-0000{number}-of-00002.safetensors": b"shard %d" % number for number in (1, 2)}
+INDEX = json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}).encode()
+WHOLE = {"config.json": b"old", **TOKENIZER, "model.safetensors": b"weights"}
+SHARDED = {"config.json": b"old", **TOKENIZER, "model.safetensors.index.json": INDEX, **SHARDS}
+ADAPTER = {hub.ADAPTER_CONFIG: b"{}", hub.ADAPTER_WEIGHTS: b"adapter"}
+
+
+@pytest.mark.parametrize("model", [WHOLE, SHARDED, ADAPTER])
+@pytest.mark.parametrize("unlisted", [{"tree": 404}, {"tree": 403}, {"tree": 404, "revision": 404}])
+def test_a_mirror_that_lists_no_files_gives_all_of_one_commit(served, model, unlisted):
+    served.commits[OLD], served.refs["main"] = model | {"optimizer.pt": b"unwanted"}, OLD
+    served.unlisted = unlisted
+    if "revision" in unlisted:  # A plain file server.
+        served.absent = {}
+    files = hub.ModelFiles(NAME)
+    assert files.is_adapter == (model is ADAPTER) and files.revision == OLD
+    served.refs["main"] = NEW
+    assert {path.name: path.read_bytes() for path in files.weights_folder.iterdir()} == model
+
+
+def test_a_mirrors_failures_are_named_and_its_cached_files_outlast_it(served):
+    served.commits[NEW], served.unlisted = WHOLE, {"tree": 404, "revision": 404}
+    with pytest.raises(UserError, match="has no revision 'v2'"):
+        hub.fetch(NAME, hub.TEXT_FILES, "v2")
+    served.refused = {"tokenizer.json"}
+    with pytest.raises(UserError, match="the hub answered 403"):
+        hub.fetch(NAME, hub.TEXT_FILES)
+    served.refused = set()
+    folder = hub.fetch(NAME, hub.TEXT_FILES)
+    assert (folder / "tokenizer.json").exists()
+    served.failures = [503] * 10
+    assert hub.fetch(NAME, hub.TEXT_FILES) == folder
 
 
 def test_a_remote_folder_is_copied_once_and_again_when_it_changes(tmp_path, monkeypatch):
