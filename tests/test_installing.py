@@ -41,7 +41,7 @@ def test_a_feature_whose_extra_is_missing_names_the_command(extra, tmp_path, mon
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.parametrize("version", ["3.11", "3.12"])
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
 def test_the_main_job_runs_where_only_the_package_is_installed(tmp_path, version, source):
     """It installs the last commit, with the newest packages that the index has for that Python."""
     python = shutil.which(f"python{version}")

@@ -9,30 +9,30 @@ venv=${MAGE_JAX_VENV:-$checkout/.venv}
 
 # Prints the interpreter's version if it is a supported one, and fails otherwise.
 supported_version() {
-  "$1" -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null | grep -Ex '3\.1[12]'
+  "$1" -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null | grep -Ex '3\.1[123]'
 }
 
 find_python() {
   local candidate
-  for candidate in python3 python3.12 python3.11 python; do
+  for candidate in python3 python3.12 python3.11 python3.13 python; do
     if supported_version "$candidate" >/dev/null; then
       echo "$candidate"
       return
     fi
   done
-  refuse "Found no Python 3.11 or 3.12. Install one, or name it with PYTHON=/path/to/python."
+  refuse "Found no Python 3.11 to 3.13. Install one, or name it with PYTHON=/path/to/python."
 }
 
 make_venv() {
   local python=${PYTHON:-} wanted='' found
   if [[ $python ]]; then
-    wanted=$(supported_version "$python") || refuse "PYTHON=$python is not Python 3.11 or 3.12."
+    wanted=$(supported_version "$python") || refuse "PYTHON=$python is not Python 3.11 to 3.13."
   fi
 
   if [[ -e $venv/pyvenv.cfg ]]; then
     local remedy="Delete it, or choose another folder with MAGE_JAX_VENV."
     found=$(supported_version "$venv/bin/python") ||
-      refuse "$venv has no working Python 3.11 or 3.12. $remedy"
+      refuse "$venv has no working Python 3.11 to 3.13. $remedy"
     [[ ${wanted:-$found} == "$found" ]] ||
       refuse "$venv has Python $found, but PYTHON is $wanted. $remedy"
     return

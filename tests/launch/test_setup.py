@@ -84,16 +84,25 @@ def test_tests_run_from_the_checkout_in_the_chosen_environment(machine):
 
 def test_an_unsupported_python_is_passed_over(machine):
     machine.python("python3", "3.10")
-    assert "Found no Python 3.11 or 3.12" in machine.run("local.sh", code=2)
+    assert "Found no Python 3.11 to 3.13" in machine.run("local.sh", code=2)
     assert not (machine.checkout / ".venv").exists()
     newer = machine.python("python3.12", "3.12")
     machine.run("local.sh")
     assert (machine.checkout / ".venv/bin/python").resolve() == newer
 
 
+@pytest.mark.parametrize("name", ["python3", "python3.13"])
+def test_python_3_13_is_found_and_its_environment_is_kept(machine, name):
+    machine.python("python3", "3.10")
+    python = machine.python(name, "3.13")
+    machine.run("local.sh")
+    assert (machine.checkout / ".venv/bin/python").resolve() == python
+    assert "<train>" in machine.run("local.sh", PYTHON=str(python))
+
+
 def test_the_named_python_is_used_or_refused(machine):
-    too_new, chosen = machine.python("too new", "3.13"), machine.python("my python", "3.12")
-    assert "is not Python 3.11 or 3.12" in machine.run("local.sh", code=2, PYTHON=str(too_new))
+    too_new, chosen = machine.python("too new", "3.14"), machine.python("my python", "3.12")
+    assert "is not Python 3.11 to 3.13" in machine.run("local.sh", code=2, PYTHON=str(too_new))
     machine.run("local.sh", PYTHON=str(chosen))
     assert (machine.checkout / ".venv/bin/python").resolve() == chosen
     assert "has Python 3.12, but PYTHON is 3.11" in machine.run("test.sh", code=2, PYTHON="python3")
