@@ -28,6 +28,7 @@ from mage_jax.sampling.scheduler import Usage
 Tracker = Callable[[int, Mapping[str, float]], None]
 Metrics = Mapping[str, float]
 _RECENT_STEPS = 20
+_LINES_BETWEEN, _MOST_QUIET_SECONDS = 25, 60
 _AGES = 1e13  # A `timedelta` holds little more, in seconds.
 _HEALTH = {
     "loss": "loss",
@@ -217,6 +218,31 @@ def weights_and_biases(
         yield lambda step, row: run.log({"step": step, **row})
 
 
+class LineSchedule:
+    """Says which of a command's steps, up to step `steps`, get a line on standard error.
+
+    On a terminal all do. A log gets the first, the last, 25 evenly spaced between them, and any
+    that ends a minute or more after the last line.
+    """
+
+    def __init__(self, steps: int, console: Console | None = None) -> None:
+        self._steps, self._is_terminal = steps, (console or Console(stderr=True)).is_terminal
+        self._first: int | None = None
+        self._part, self._printed_at = -1, 0.0
+
+    def is_due(self, step: int, urgent: bool = False) -> bool:
+        """Call it once as each step ends, and print the line if it is true."""
+        if self._first is None:
+            self._first = step
+        part = (step - self._first) * (_LINES_BETWEEN + 1) // max(self._steps - self._first, 1)
+        now = time.monotonic()
+        overdue = now - self._printed_at >= _MOST_QUIET_SECONDS
+        if not (self._is_terminal or urgent or overdue or part > self._part):
+            return False
+        self._part, self._printed_at = part, now
+        return True
+
+
 @contextlib.contextmanager
 def progress(
     steps: int, console: Console | None = None
@@ -225,28 +251,49 @@ def progress(
     console = console or Console(stderr=True)
     recent: collections.deque[Metrics] = collections.deque(maxlen=_RECENT_STEPS)
     live = Live("Compiling…", console=console, auto_refresh=False, redirect_stdout=False)
+    schedule = LineSchedule(steps, console)
+    unprinted: list[Metrics] = []
+    heading, has_dropped = "", False
+
+    def print_line() -> None:
+        scores = " ".join(f"{score:+.3f}" for score in _scores(unprinted))
+        print(f"{heading} | score {scores} | {_health(unprinted)}", file=console.file, flush=True)
+        unprinted.clear()
 
     def show(step: int, row: Metrics) -> None:
+        nonlocal heading, has_dropped
         recent.append(row)
         seconds = statistics.median(each["time/step"] for each in recent)
         left = datetime.timedelta(seconds=round(min(seconds * (steps - step), _AGES)))
         heading = f"step {step}/{steps}, {left} left"
-        health = ", ".join(
-            f"{label} {row[key]:.3g}" for key, label in _HEALTH.items() if key in row
-        )
         if not console.is_terminal:
-            scores = " ".join(f"{score:+.3f}" for score in _scores([row]))
-            print(f"{heading} | score {scores} | {health}", file=console.file, flush=True)
+            unprinted.append(row)
+            drops = row.get("memory_dropped_share", 0) > 0
+            if schedule.is_due(step, urgent=drops and not has_dropped):
+                print_line()
+            has_dropped = has_dropped or drops
             return
         bar = Table.grid(padding=(0, 2))
         bar.add_row(ProgressBar(steps, step, width=30), heading)
         scores = "  ".join(f"[bold]{score:+.3f}[/]" for score in _scores(list(recent)))
         speed = f"{seconds:.2f} s a step, {row['speed/tokens_per_second']:,.0f} tokens a second"
         score_line = f"score by episode, last {len(recent)} steps:  {scores}"
-        live.update(Group(bar, score_line, f"[dim]{health}\n{speed}"), refresh=True)
+        live.update(Group(bar, score_line, f"[dim]{_health([row])}\n{speed}"), refresh=True)
 
     with live if console.is_terminal else contextlib.nullcontext():
-        yield show
+        try:
+            yield show
+        finally:
+            if unprinted:  # The command has ended early.
+                print_line()
+
+
+def _health(rows: list[Metrics]) -> str:
+    """That of the last of `rows`, and the most memory that any of them dropped."""
+    parts = [f"{label} {rows[-1][key]:.3g}" for key, label in _HEALTH.items() if key in rows[-1]]
+    if dropped := max(row.get("memory_dropped_share", 0) for row in rows):
+        parts.append(f"memory dropped {100 * dropped:.3g}%")
+    return ", ".join(parts)
 
 
 def _scores(rows: list[Metrics]) -> list[float]:

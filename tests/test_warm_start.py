@@ -60,6 +60,14 @@ def test_under_guidance_an_untrained_model_has_no_invalid_turn_and_the_learner_a
     assert "</action>" in watched and "</remark>" in watched and "no legal action" not in watched
 
 
+def test_a_log_gets_only_some_of_the_warm_starts_steps(tmp_path):
+    flags = ("steps=1", "warm_start.steps=53", "warm_start.batch=1")
+    lines = train(tmp_path, *flags).succeeded().stderr.splitlines()
+    steps = [line.split()[2] for line in lines if line.startswith("warm start ")]
+    assert {f"{step}/53" for step in range(1, 54, 2)} <= set(steps) and len(steps) < 35
+    assert len(losses(tmp_path)) == 53
+
+
 def test_a_scripted_warm_start_teaches_the_format_and_each_sort_of_note(warm, tmp_path):
     unguided = ("--config.rollout.guided=false", "--config.eval.temperature=1")
     flags = (f"--workdir={warm}", "--step=0", f"--transcripts={tmp_path}/t.jsonl", *unguided)

@@ -39,8 +39,18 @@ make_venv() {
   fi
 
   [[ $python ]] || python=$(find_python)
-  say "Making a virtual environment in $venv"
   "$python" -m venv --without-pip "$venv"
+}
+
+# A terminal shows pip's progress. A log gets pip's output only if it fails.
+pip_install() {
+  local output
+  if [[ -t 1 && -t 2 ]]; then
+    "$venv/bin/python" -m pip install "$@" >&2
+  elif ! output=$("$venv/bin/python" -m pip install "$@" 2>&1); then
+    say "$output"
+    return 1
+  fi
 }
 
 # set_up EXTRA [REQUIREMENT...]: installs the checkout, editable, with that extra ('' for none).
@@ -63,7 +73,7 @@ set_up() {
   "$venv/bin/python" -m pip --version &>/dev/null ||
     "$venv/bin/python" -m ensurepip --default-pip >/dev/null ||
     refuse "This Python cannot install pip. On Debian or Ubuntu: apt install python3-venv"
-  (cd "$checkout" && "$venv/bin/python" -m pip install --editable ".${extra:+[$extra]}" "$@" >&2) ||
+  (cd "$checkout" && pip_install --editable ".${extra:+[$extra]}" "$@") ||
     fail "The install failed. The same command tries again."
   echo "$install" >>"$stamp"
 }

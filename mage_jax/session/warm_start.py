@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mage_jax import seeds
+from mage_jax import seeds, tracking
 from mage_jax.config.settings import SCRIPTED, LossSettings
 from mage_jax.devices import hosts
 from mage_jax.errors import UserError
@@ -44,6 +44,7 @@ def warm_start(
     settings, workdir = session.settings, session.workdir
     assert workdir
     steps = settings.warm_start.steps
+    schedule = tracking.LineSchedule(steps)
     with contextlib.closing(CheckpointStore(workdir.warm_start, keep=1)) as store:
         step, learner = _resume(session, store)
         if hosts.is_leader():
@@ -64,7 +65,8 @@ def warm_start(
                     check_lock()
                     if hosts.is_leader():
                         storage.append(workdir.warm_start_metrics, logs.to_line(row))
-                        _LOG.info("warm start %d/%d | loss %.3g", step, steps, row["loss"])
+                        if schedule.is_due(step):
+                            _LOG.info("warm start %d/%d | loss %.3g", step, steps, row["loss"])
                 if step % settings.checkpoint.every == 0 or step == steps:
                     save()
 

@@ -15,6 +15,7 @@ case "$1 $2" in
     ln -s "$0" "$4/bin/python" && ln -s "$0" "$4/bin/mage-jax" ;;
   '-m pip')
     [ "$3" = install ] || exit 0
+    echo "Collecting jax" && echo "A warning from pip" >&2
     [ -z "$OFFLINE" ] || exit 1
     shift 3 && echo "$*" >>"$HOME/installs" ;;
   *) printf '<%s>' "$PWD" "$@" ;;
@@ -73,6 +74,13 @@ def test_a_failed_install_is_tried_again(machine):
     assert "<train>" not in machine.run("local.sh", code=1, OFFLINE="1")
     machine.run("local.sh")
     assert machine.installs() == ["--editable ."]
+
+
+def test_a_log_gets_one_line_for_the_set_up_and_pips_output_only_if_it_fails(machine):
+    failed = machine.run("local.sh", code=1, OFFLINE="1", MAGE_JAX_VENV="another")
+    assert "Collecting jax\nA warning from pip\nerror: The install failed" in failed
+    set_up, training = machine.run("local.sh").splitlines()
+    assert set_up.startswith("Installing mage-jax into") and "<train>" in training
 
 
 def test_tests_run_from_the_checkout_in_the_chosen_environment(machine):
