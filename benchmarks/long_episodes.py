@@ -34,6 +34,8 @@ def _stepping(episodes: int, groups: int) -> Iterator[Callable[[], Step]]:
     """A function that takes a step of a new run, with its transcript."""
     config = mage_jax.get_config("kuhn_history")
     config.rollout.update(episodes=episodes, groups=groups)
+    config.rollout.update(prompt_tokens=60, response_tokens=4)  # A window of the latest episodes.
+    config.learner.row_tokens = 128
     config.optimizer.learning_rate = 0.0  # Every step then has the same kind of play.
     config.transcripts.every = 1
     with (

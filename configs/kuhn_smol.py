@@ -36,7 +36,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.loss.entropy_weight = 1.5
     config.loss.final_entropy_share = 0.3
 
-    config.learner.minibatch_rows = 1
+    config.learner.update(minibatch_rows=1, row_tokens=512)  # The size of a mini-batch.
 
     config.eval.opponents = ("equilibrium",)
     config.eval.tasks = 2048

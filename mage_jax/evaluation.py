@@ -8,7 +8,6 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from mage_jax.config import mixture
 from mage_jax.config.settings import ModelSettings
 from mage_jax.devices import hosts
 from mage_jax.errors import UserError
@@ -60,7 +59,7 @@ def evaluate(
     if policy is not None and not isinstance(agent, Endpoint):
         agent = Script(policy)
     session = open_session(config, workdir, trust_code=trust_code)
-    opponents = (evaluated_opponents(each) for each in mixture.split(session.settings).values())
+    opponents = (evaluated_opponents(each.settings) for each in session.games.values())
     contestants = [agent, *itertools.chain.from_iterable(opponents)]
     if not any(isinstance(each, LanguageModel) for each in contestants):  # Don't fetch a model.
         session = Session(dataclasses.replace(session.settings, model=ModelSettings()))

@@ -21,6 +21,7 @@ from mage_jax.models.families import MULTIMODAL
 from mage_jax.models.tensor_files import to_tensors
 from mage_jax.session.logger import describe_wording
 from mage_jax.session.session import Session, open_session
+from mage_jax.session.sources import thinks
 from mage_jax.workdir import storage
 
 SHARD_BYTES = 5 * 10**9
@@ -132,6 +133,8 @@ def _write_text_files(folder: Path, session: Session) -> None:
     if files := session.weights.source.text_files:
         copied = hub.text_files(files.text_folder)
         hub.copy_files({name: copied[name] for name in copied.keys() - {"config.json"}}, folder)
+        if not thinks(settings):
+            _switch_thinking_off(folder)
     else:
         _write_tiny_tokenizer(folder, session)
     generation: dict[str, Any] = {
@@ -145,6 +148,18 @@ def _write_text_files(folder: Path, session: Session) -> None:
             key: getattr(settings.eval, key) for key in ("temperature", "top_k", "top_p")
         }
     _write_json(folder / "generation_config.json", generation)
+
+
+def _switch_thinking_off(folder: Path) -> None:
+    """Has the chat template in `folder` prompt as training did, unless it is told otherwise."""
+    file = folder / "chat_template.jinja"
+    if file.exists():
+        template = file.read_text(encoding="utf-8")
+    else:
+        template = hub.read_json(folder / "tokenizer_config.json").get("chat_template")
+    if isinstance(template, str) and "enable_thinking" in template:
+        default = "{% set enable_thinking = enable_thinking | default(false) %}\n"
+        file.write_text(default + template, encoding="utf-8")
 
 
 def _write_tiny_tokenizer(folder: Path, session: Session) -> None:

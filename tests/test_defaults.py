@@ -4,13 +4,15 @@ import dataclasses
 import json
 from pathlib import Path
 
+import jinja2
 import pytest
 
 import mage_jax
+from mage_jax import export
 from mage_jax.config.inputs import override
 from mage_jax.config.validation import freeze
 from mage_jax.session import session
-from mage_jax.session.settings import with_rates
+from mage_jax.session.settings import load_games, with_rates
 from tests.commands import SMALL, assert_same_run, call, only_devices, read_lines, train
 
 ROOT = Path(__file__).parents[1]
@@ -111,6 +113,25 @@ def test_an_adapter_is_never_rounded_away(tmp_path):
     fields = (source, "model.dtype=bfloat16")
     assert "bfloat16 would round" in train(tmp_path / "run", *fields).refusal()
     assert "bfloat16 would round" in call("eval", SMALL, *flags(*fields)).refusal()
+
+
+def test_a_game_that_refuses_random_guesses_is_played_against_the_agent_itself():
+    def default_in(name):
+        settings = freeze({"game": {"name": name}})
+        return load_games(settings)[""].settings.population.opponents
+
+    assert (default_in("kuhn"), default_in("tests.rollout.toys:Password")) == (
+        ("random",),
+        ("mirror",),
+    )
+
+
+def test_an_export_thinks_by_default_only_if_its_run_did(tmp_path):
+    template = "{{ 'off' if enable_thinking is false else 'on' }}"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    export._switch_thinking_off(tmp_path)
+    exported = jinja2.Template((tmp_path / "chat_template.jinja").read_text(), trim_blocks=True)
+    assert (exported.render(), exported.render(enable_thinking=True)) == ("off", "on")
 
 
 @pytest.mark.parametrize("preset", sorted(each.stem for each in ROOT.glob("configs/*_*.py")))

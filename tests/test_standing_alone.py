@@ -120,21 +120,22 @@ def test_a_builder_sees_only_real_memories(tmp_path):
     call("prompts", SMALL, *(f"--config.{flag}" for flag in flags)).succeeded()
 
 
-def test_a_run_outlives_the_runs_that_it_started_from(tmp_path):
+def test_a_run_outlives_the_runs_that_it_started_from(tmp_path, monkeypatch):
     def scores():
         flags = ("--config.eval.temperature=1", "--config.eval.tasks=16", "--json")
         return call("eval", f"--workdir={tmp_path}/third", *flags).json()["rows"]
 
+    monkeypatch.chdir(tmp_path)
     train(tmp_path / "first", *ONE_STEP).succeeded()
     for name, source in (("second", "first"), ("third", "second")):
-        adapter = ("model.lora_rank=2", f"model.source=run:{tmp_path / source}")
+        adapter = ("model.lora_rank=2", f"model.source=run:{source}")
         train(tmp_path / name, *ONE_STEP, *adapter).succeeded()
     before = scores()
     for name in ("first", "second"):
         shutil.rmtree(tmp_path / name)
     train(tmp_path / "first", *ONE_STEP, "seed=1").succeeded()
     assert scores() == before
-    call("train", f"--workdir={tmp_path}/third", "--config.steps=2").succeeded()
+    train(tmp_path / "third", *ONE_STEP, *adapter, "steps=2").succeeded()
     call("export", f"--workdir={tmp_path}/third", f"--to={tmp_path}/model").succeeded()
 
 

@@ -168,13 +168,11 @@ def _runs_own(flags: Namespace) -> ConfigDict | None:
 def _check_consent(settings: Settings, flags: Namespace) -> None:
     """Raises unless the user has named all the code that would run, earlier or in these flags."""
     from mage_jax.session import consent
-    from mage_jax.workdir.layout import Workdir
 
     parts = consent.TRAINING if flags.command == "train" else consent.PLAYING
-    stored = consent.named_code(Workdir(flags.workdir).read_settings())
-    typed = " ".join(flags.overrides.values())
-    code = consent.named_code(settings, parts)
-    consent.check(name for name in code if name in stored and name not in typed)
+    values = flags.overrides.values()
+    typed = {*values, *(part.strip() for value in values for part in re.split("[,='\"]", value))}
+    consent.check(name for name in consent.named_code(settings, parts) if name not in typed)
 
 
 def _print(result: Any, flags: Namespace) -> None:

@@ -95,7 +95,7 @@ class PopulationSettings:
         (),
         "Training opponents, each `name` or `name=weight`: a script, `snapshots`, `mirror`,"
         " `run:WORKDIR[@STEP]`, `model:SOURCE` or `api:MODEL`. Each other seat is drawn from them."
-        " By default `random`, in a game with several seats.",
+        " By default `random`, or `mirror` in a game that refuses random moves.",
     )
     snapshot_every: int = setting(0, "Steps between snapshots; 0 takes none.", least=0)
     capacity: int = setting(16, "Most snapshots in the population.", least=1, most=1024)

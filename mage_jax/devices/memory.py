@@ -21,9 +21,11 @@ from mage_jax.devices.startup import caching_programs
 from mage_jax.errors import UserError
 from mage_jax.learning import update
 from mage_jax.models.architecture import Architecture
+from mage_jax.models.attention import KERNEL_MULTIPLE
 from mage_jax.population.pool import outsiders, parse_pool
 from mage_jax.rollout.contestants import SNAPSHOTS
 
+_LEAST_ROW_TOKENS = 1280  # A device that cannot take these should say so, and not drop memory.
 _REMEDIES = {
     "training state": "use more chips, or LoRA (model.lora_rank)",
     "starting model": "use more chips, or without LoRA set loss.kl_weight=0",
@@ -152,7 +154,13 @@ def most_row_tokens(settings: Settings, shape: Architecture) -> int:
     # A CPU keeps each layer's scores. An accelerator has only the mask, and blocks of scores.
     quadratic = 4 if device_limit() else 4 * kept * shape.heads
     budget = (device_limit() or _share_of_host()) / 4 / settings.learner.rows_per_device
-    return int((math.sqrt(linear**2 + 4 * quadratic * budget) - linear) / (2 * quadratic))
+    tokens = (math.sqrt(linear**2 + 4 * quadratic * budget) - linear) / (2 * quadratic)
+    return max(int(tokens) // KERNEL_MULTIPLE * KERNEL_MULTIPLE, _LEAST_ROW_TOKENS)
+
+
+def most_replicas() -> int:
+    """How many ways a host's cache may be divided, unless the config says."""
+    return len(jax.local_devices()) if device_limit() else 1
 
 
 def _number_bytes(settings: Settings) -> int:

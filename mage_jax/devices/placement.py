@@ -105,7 +105,9 @@ def place(
     count = learner.rows_per_device * mesh.shape["data"] * mesh.shape["fsdp"]
     # Each length is compiled, which pays only where a row takes seconds.
     shorter = tuple(tokens * quarters // 4 for quarters in (3, 2, 1)) if is_slow(decoder) else ()
-    rows = RowShape(count, tokens, min(learner.logit_chunk, tokens), shorter, most)
+    rows = RowShape(
+        count, tokens, min(learner.logit_chunk, tokens), shorter, most, learner.row_tokens > 0
+    )
     learner_spec = LearnerSpec(
         decoder=decoder,
         loss=settings.loss,

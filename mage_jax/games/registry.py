@@ -105,7 +105,9 @@ def named_files(name: str, options: Mapping[str, Any]) -> dict[str, str]:
         return bool(looks_so) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
 
     return {
-        option: str(paths.local(value).resolve())
+        option: str(
+            paths.local(value).resolve() if name in BUILT_IN else paths.local(value).absolute()
+        )
         for option, value in options.items()
         if value and isinstance(value, str) and is_path(option, value)
     }

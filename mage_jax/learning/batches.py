@@ -9,6 +9,7 @@ import flax.struct
 import jax
 import numpy as np
 
+from mage_jax.errors import UserError
 from mage_jax.forest import Forest, bucket, coarse_bucket
 from mage_jax.tokens.requests import Response, Tokens
 
@@ -69,6 +70,7 @@ class RowShape:
     Attributes:
       shorter: Other lengths that a mini-batch's rows may have, if that saves padding.
       most: If set, `tokens` is only what to expect, and a step's rows follow its turns up to this.
+      fixed: Whether the user has set `tokens`, which then holds.
     """
 
     rows: int
@@ -76,6 +78,7 @@ class RowShape:
     chunk: int
     shorter: tuple[int, ...] = ()
     most: int = 0
+    fixed: bool = False
 
     def holding(self, longest: int) -> "RowShape":
         """The shape for a step whose `longest` turn has so many tokens.
@@ -84,6 +87,11 @@ class RowShape:
         """
         if not self.most and longest <= self.tokens:
             return self
+        if self.fixed:
+            raise UserError(
+                f"A turn takes {longest} tokens, but learner.row_tokens is {self.tokens}. Raise it,"
+                " or set it to 0."
+            )
         tokens = row_for(longest)
         if longest <= self.most < tokens:
             tokens = self.most

@@ -111,7 +111,8 @@ class OtherRun(Model):
         return f"run:{self.workdir}" + ("" if self.step is None else f"@{self.step}")
 
     def with_absolute_paths(self) -> "OtherRun":
-        return OtherRun(paths.absolute_folder(self.workdir), self.step)
+        is_path = self.workdir and not paths.is_url(self.workdir)  # The run may have gone since.
+        return OtherRun(str(paths.local(self.workdir).resolve()), self.step) if is_path else self
 
     def is_on_disk(self) -> bool:
         return paths.exists(self.workdir)

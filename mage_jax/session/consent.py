@@ -63,7 +63,8 @@ def file_of(name: str) -> Path | None:
     if source.endswith(".py"):
         return paths.local(source).resolve()
     package = source.partition(".")[0]
-    found = importlib.util.find_spec(package) if package.isidentifier() else None
+    is_findable = package.isidentifier() and package != "__main__"
+    found = importlib.util.find_spec(package) if is_findable else None
     place = next(iter(found.submodule_search_locations or ()), found.origin) if found else None
     return Path(place) if place else None
 

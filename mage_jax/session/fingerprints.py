@@ -2,6 +2,7 @@
 
 import json
 import logging
+from pathlib import Path
 
 from mage_jax import paths, user_code
 from mage_jax.config import mixture
@@ -54,7 +55,7 @@ def _files(settings: Settings) -> list[str]:
         files += registry.named_files(each.game.name, each.game.options).values()
     for opponent in outsiders(settings):
         if isinstance(opponent, Pretrained) and opponent.is_on_disk():
-            files.append(opponent.source)
+            files += (str(each) for each in sorted(Path(opponent.source).glob("*.safetensors")))
         elif isinstance(opponent, OtherRun):
             checkpoints = Workdir(opponent.workdir).checkpoints
             files.append(

@@ -1,7 +1,10 @@
 """Settles which settings a command runs with, and checks them against their games and model."""
 
+import contextlib
 import dataclasses
+import itertools
 import logging
+import random
 from collections.abc import Iterable
 
 from ml_collections import ConfigDict
@@ -13,6 +16,7 @@ from mage_jax.config.settings import SCRIPTED, LossSettings, MeshSettings, Setti
 from mage_jax.config.validation import freeze
 from mage_jax.errors import UserError
 from mage_jax.games.checks import quick_check
+from mage_jax.games.episodes import random_moves
 from mage_jax.games.protocol import Game
 from mage_jax.games.registry import (
     ADAPTERS,
@@ -24,7 +28,7 @@ from mage_jax.games.registry import (
 )
 from mage_jax.population import pool
 from mage_jax.population.pool import named_opponents, parse_pool
-from mage_jax.rollout.contestants import SNAPSHOTS, Contestant, Endpoint, Script, Snapshot
+from mage_jax.rollout.contestants import MIRROR, SNAPSHOTS, Contestant, Endpoint, Script, Snapshot
 from mage_jax.rollout.endpoints import check_endpoint
 from mage_jax.rollout.replies import reply_format
 from mage_jax.session import sources
@@ -32,6 +36,7 @@ from mage_jax.user_code import import_function, printing_to_stderr
 from mage_jax.workdir import storage
 from mage_jax.workdir.layout import Workdir
 
+_TRIED_EPISODES, _TRIED_MOVES = 4, 50
 # Learning rates for reinforcement learning and for a warm start, by what is trained.
 _FULL_RATES: tuple[float | None, float | None] = (1e-6, 1e-5)
 _ADAPTER_RATES = (1e-4, 5e-4)
@@ -140,10 +145,22 @@ def _load_checked(settings: Settings) -> LoadedGame:
         with printing_to_stderr():
             quick_check(game, can_stall=has_endpoint or replies.is_free)
     if game.seats > 1 and not settings.population.opponents:
-        population = dataclasses.replace(settings.population, opponents=("random",))
+        with printing_to_stderr():
+            opponents = (_default_opponent(game),)
+        population = dataclasses.replace(settings.population, opponents=opponents)
         settings = dataclasses.replace(settings, population=population)
     _check_opponents(settings, game)
     return LoadedGame(game, settings)
+
+
+def _default_opponent(game: Game) -> str:
+    """`random`, unless its guesses at open actions fail, as the agent would be paid for that."""
+    for seed in range(_TRIED_EPISODES):
+        with contextlib.closing(game.with_task(seed, False).start(seed, False)) as episode:
+            moves = itertools.islice(random_moves(game, episode, random.Random(seed)), _TRIED_MOVES)
+            if not all(move.legal for move in moves):
+                return MIRROR.name
+    return "random"
 
 
 def check_scripts(game: Game, contestants: Iterable[Contestant]) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from mage_jax.config.settings import ASSUMED_PROMPT_TOKENS, Settings
-from mage_jax.devices import memory
+from mage_jax.devices import hosts, memory
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import Architecture
 from mage_jax.rollout.rehearsal import Lengths
@@ -58,9 +58,12 @@ def work_out(
             )
 
     row = max(least, row_tokens or memory.most_row_tokens(settings, shape))
+    cache = settings.sampler.cache_tokens or memory.most_cache_tokens(settings, shape)
+    cache //= settings.sampler.replicas or memory.most_replicas()
+    if training:  # Hosts may differ in their memory, and must not in their shapes.
+        row, cache = map(min, zip(*hosts.all_gather((row, cache)), strict=True))
     if rollout.prompt_tokens:
         return Sizes(least, prompt, prompt, row)
-    cache = settings.sampler.cache_tokens or memory.most_cache_tokens(settings, shape)
     played = min(shape.max_positions, max(least, cache))
     trained = min(played, row) if training else played
     expected = max((each.prompt for each in rehearsed), default=ASSUMED_PROMPT_TOKENS)

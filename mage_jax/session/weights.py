@@ -245,13 +245,24 @@ class Policies:
         theirs, spec = workdir.read_settings(), workdir.read_spec()
         settings = dataclasses.replace(self.settings, model=theirs.model, seed=theirs.seed)
         weights = self._foreign(settings, spec, files_of(theirs.model, workdir))
+        if theirs.model.lora_rank:
+            self._check_merging()
         trained, _ = read_weights(workdir, weights.trained_layout(), run.step)
         return weights.merged(trained)
 
     def _read_hub(self, model: Pretrained) -> Any:
         settings = dataclasses.replace(self.settings, model=ModelSettings(source=model.source))
         files = ModelFiles(model.source)
+        if files.is_adapter:
+            self._check_merging()
         return self._foreign(settings, make_spec(settings, {}, files), files).untrained()
+
+    def _check_merging(self) -> None:
+        if self.weights.placement.sampler.decoder.dtype != jnp.float32:
+            raise UserError(
+                "It is an adapter, much of which bfloat16 would round away. "
+                "Set model.dtype=float32."
+            )
 
     def _foreign(self, settings: Settings, spec: ModelSpec, files: ModelFiles) -> ModelWeights:
         """The weights of another model, provided that the agent's sampler can run them."""

@@ -6,6 +6,7 @@ with them.
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -82,6 +83,9 @@ def _config_2(stored: Stored) -> Stored:
     config = dict(stored["config"])
     for section, implied in _IMPLIED_IN_FORMAT_1.items():
         config[section] = implied | config.get(section, {})
+    # Its retry gave no reason.
+    retry = "Your last reply held no legal action, and used up a turn."
+    config["prompts"]["retry"] = re.sub(r"(?<!\{)\{default\}", retry, config["prompts"]["retry"])
     return stored | {"config": config}
 
 

@@ -28,6 +28,7 @@ TURN = {
     "kind",
     "anchor",
     "messages",
+    "refusal",
     "prompt",
     "response",
     "reward",

@@ -85,3 +85,14 @@ class Stipend(Ladder):
         episode = Climb(self, 2)
         episode.outcome = lambda seat: Outcome(1.0, 1.0, True)
         return episode
+
+
+class Password(Ladder):
+    """Two seats, and open actions that no guess gets right."""
+
+    seats = 2
+
+    def start(self, seed, held_out):
+        episode = Climb(self, 2)
+        episode.view = lambda seat: View(("Say it.",), "", (), "")
+        return episode
