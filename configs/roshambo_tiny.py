@@ -25,7 +25,7 @@ def get_config(variant: str = "") -> ConfigDict:
 
     config.model.tiny.heads = 4
     config.rollout.update(episodes=144, groups=32, group_size=2)
-    config.rollout.prompt_tokens = 60  # The agent remembers only its latest throws.
+    config.rollout.update(prompt_tokens=60, response_tokens=4)  # It remembers its latest throws.
     config.prompts.update(rules="{rules}", heading="")  # A throw is then one token of the prompt.
     config.credit.update(objective="cumulative", episode_discount=0.6)
     config.loss.update(entropy_weight=0.2, final_entropy_share=0.5)

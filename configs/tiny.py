@@ -15,6 +15,8 @@ def get_config() -> ConfigDict:
     config.steps = 200
     config.model.tiny.heads = 2
     config.rollout.memory = "history"
+    # Where a game lists no actions, an untrained model rambles to the limit on every turn.
+    config.rollout.response_tokens = 32
 
     config.optimizer.final_rate_share = 0.1
     config.optimizer.decay_steps = 200

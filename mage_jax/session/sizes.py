@@ -36,9 +36,8 @@ def work_out(
 ) -> Sizes:
     """The sizes for games of these `rehearsed` lengths, or with none, for any game."""
     rollout, row_tokens = settings.rollout, settings.learner.row_tokens if training else 0
-    reply = rollout.longest_reply
-    if rehearsed and not rollout.response_tokens:
-        reply = max(each.reply for each in rehearsed)
+    likely_reply = max((each.reply for each in rehearsed), default=rollout.longest_reply)
+    reply = rollout.longest_reply if rollout.response_tokens else likely_reply
     prompt = rollout.prompt_tokens or max((each.least_prompt for each in rehearsed), default=1)
     least = prompt + reply
     if least > shape.max_positions:
@@ -67,7 +66,8 @@ def work_out(
     played = min(shape.max_positions, max(least, cache))
     trained = min(played, row) if training else played
     expected = max((each.prompt for each in rehearsed), default=ASSUMED_PROMPT_TOKENS)
-    expected = math.ceil((min(expected, _MOST_EXPECTED_TOKENS) + reply) / _MULTIPLE) * _MULTIPLE
+    expected = min(expected, _MOST_EXPECTED_TOKENS) + likely_reply
+    expected = math.ceil(expected / _MULTIPLE) * _MULTIPLE
     return Sizes(
         expected_sequence=min(expected, trained),
         longest_prompt=played - reply,
