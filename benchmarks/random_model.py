@@ -57,8 +57,6 @@ def _words() -> list[str]:
     for step in (workloads.kuhn_step(), workloads.tictactoe_step()):
         settings = freeze(step.settings)
         game = load_game(settings.game.name, settings.game.options)
-        for turn in rehearse(
-            game, Prompter(game, settings.rollout, settings.prompts), _PROBED_EPISODES
-        ):
+        for turn in rehearse(game, Prompter(game, settings), _PROBED_EPISODES):
             words.update(turn.view.actions, re.findall(r" ?\w+", "\n".join(turn.prompt.blocks())))
     return sorted(words)

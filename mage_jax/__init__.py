@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mage_jax.evaluation import evaluate
     from mage_jax.games.checks import check_game
     from mage_jax.learning.loss import SampledTokens, TokenLoss
+    from mage_jax.rollout.memory import Memory
     from mage_jax.rollout.prompts import Prompt
     from mage_jax.training import Callback, train
 
@@ -36,6 +37,7 @@ __all__ = [
     "Episode",
     "Game",
     "IllegalAction",
+    "Memory",
     "Opponent",
     "Outcome",
     "Prompt",
@@ -57,6 +59,7 @@ __all__ = [
 _MODULES = {
     "AdvantageFunction": "credit",
     "Callback": "training",
+    "Memory": "rollout.memory",
     "Prompt": "rollout.prompts",
     "SampledTokens": "learning.loss",
     "TokenLoss": "learning.loss",

@@ -14,8 +14,8 @@ from mage_jax.errors import UserError
 from mage_jax.games.protocol import Game, View
 from mage_jax.games.registry import load_game
 from mage_jax.models.hub import read_json
-from mage_jax.rollout.contestants import AGENT
-from mage_jax.rollout.models import SampledModel
+from mage_jax.rollout.contestants import AGENT, parse_player
+from mage_jax.rollout.models import model_of
 from mage_jax.rollout.players import ModelPlayer
 from mage_jax.rollout.prompts import Prompter
 from mage_jax.rollout.records import Draws, MemoryState
@@ -59,13 +59,10 @@ class Agent:
         return self._runner.finish(self._player(memory).act(view))
 
     def remember(self, view: View, memory: MemoryState = ()) -> MemoryState:
-        """`memory`, and after it the finished episode in `view`: its `events` and a `note`.
-
-        The note is the agent's reflection, or None if the run's memory has none.
-        """
+        """`memory` once it has taken in the finished episode in `view`. JSON can hold it."""
         player = self._player(memory)
         self._runner.finish(player.remember(view))
-        return player.memory.state
+        return player.memory.save()
 
     @functools.cached_property
     def _is_open(self) -> bool:
@@ -82,27 +79,29 @@ class Agent:
         assert workdir
         settings = session.settings.with_prompt_tokens(session.sizes.longest_prompt)
         self._check_consent(settings, "prompts")
-        if settings.prompts.builder:
+        if consent.named_code(settings, ["prompts"]):
             fingerprints.list_changes(workdir)
         if not workdir.prompts.exists():  # The earliest runs of format 1 recorded no wording.
-            return Prompter(self.game, settings.rollout, settings.prompts)
+            return Prompter(self.game, settings)
         recorded = read_json(workdir.prompts)
         wording = freeze({"prompts": recorded["templates"]}).prompts
         wording = dataclasses.replace(wording, builder=settings.prompts.builder)
-        return Prompter(_Rules(recorded["rules"]), settings.rollout, wording)
+        return Prompter(_Rules(recorded["rules"]), dataclasses.replace(settings, prompts=wording))
 
     def _check_consent(self, settings: Settings, part: consent.Part) -> None:
         if not self._trust_code:
             consent.check(consent.named_code(settings, [part]))
 
     def _player(self, memory: MemoryState) -> ModelPlayer:
-        prompter, codec, seed = self._prompter, self._session.codec, self._session.settings.seed
+        prompter, codec, settings = self._prompter, self._session.codec, self._session.settings
+        actor = parse_player(settings.rollout.player)
         return ModelPlayer(
-            model=SampledModel(AGENT.name, codec, prompter.limit),
+            model=model_of(AGENT, settings.api, codec, prompter.limit),
+            actor=model_of(actor, settings.api, codec, prompter.limit) if actor else None,
             memory=prompter.new_memory(memory),
             prompter=prompter,
             codec=codec,
-            draws=Draws(seeds.derive(seed, "agent", next(self._calls))),
+            draws=Draws(seeds.derive(settings.seed, "agent", next(self._calls))),
         )
 
 

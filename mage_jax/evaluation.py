@@ -11,9 +11,10 @@ from ml_collections import ConfigDict
 from mage_jax.config.settings import ModelSettings
 from mage_jax.devices import hosts
 from mage_jax.errors import UserError
-from mage_jax.population.pool import evaluated_opponents, fixed_part, parse_pool
+from mage_jax.population.pool import evaluated_opponents, fixed_part, other_player, parse_pool
 from mage_jax.rollout.contestants import (
     AGENT,
+    FROZEN,
     Contestant,
     Endpoint,
     LanguageModel,
@@ -22,6 +23,7 @@ from mage_jax.rollout.contestants import (
     parse_contestant,
 )
 from mage_jax.rollout.endpoints import ApiUsage
+from mage_jax.rollout.memory import load_design
 from mage_jax.rollout.records import Matchup, MetaEpisode
 from mage_jax.scores.results import Evaluation
 from mage_jax.scores.summary import score
@@ -38,6 +40,7 @@ def evaluate(
     step: int | None = None,
     policy: str | None = None,
     transcripts: str | os.PathLike | None = None,
+    crossed: bool = False,
     trust_code: bool = False,
 ) -> Evaluation:
     """Scores the run in `workdir`, or with only a `config`, that config's untrained model.
@@ -48,6 +51,7 @@ def evaluate(
       step: The checkpoint or snapshot to score, rather than the newest checkpoint.
       policy: A scripted policy or `api:MODEL`, to score in place of the model.
       transcripts: A new file in which to save the meta-episodes, one on each line.
+      crossed: Whether to score the trained and the starting model on each one's notes, too.
       trust_code: Whether to run code that the run's own config names, and that you never have.
     """
     if step is not None and workdir is None:
@@ -59,6 +63,8 @@ def evaluate(
     if policy is not None and not isinstance(agent, Endpoint):
         agent = Script(policy)
     session = open_session(config, workdir, trust_code=trust_code)
+    if crossed and (policy or not workdir or not _writes_notes(session)):
+        raise UserError("Crossing writer and reader needs a run whose agent writes notes.")
     opponents = (evaluated_opponents(each.settings) for each in session.games.values())
     contestants = [agent, *itertools.chain.from_iterable(opponents)]
     if not any(isinstance(each, LanguageModel) for each in contestants):  # Don't fetch a model.
@@ -75,7 +81,11 @@ def evaluate(
             storage.write(file, "".join(lines))
 
     with session.runner() as runner:
-        return score_agent(session, runner, trained, agent, record=record)
+        return score_agent(session, runner, trained, agent, record=record, crossed=crossed)
+
+
+def _writes_notes(session: Session) -> bool:
+    return load_design(session.settings.rollout.memory)().reflects
 
 
 def score_agent(
@@ -85,20 +95,23 @@ def score_agent(
     agent: Contestant = AGENT,
     absent: Collection[Contestant] = (),
     record: Callable[[Sequence[MetaEpisode]], None] = lambda played: None,
+    crossed: bool = False,
 ) -> Evaluation:
     """Plays each game's fixed pool, and its held-out opponents that are not `absent`."""
+    actors = other_player(session.settings) if isinstance(agent, LanguageModel) else []
+    actors += [FROZEN] if crossed else []
 
     def score_game(label: str) -> Evaluation:
         game, settings = session.games[label].game, session.games[label].settings
         opponents = [each for each in evaluated_opponents(settings) if each not in absent]
-        policies = session.policies.load([agent, *opponents], trained)
+        policies = session.policies.load([agent, *actors, *opponents], trained)
 
         def play(matchups: Sequence[Matchup]) -> list[MetaEpisode]:
             labelled = [dataclasses.replace(each, game=label) for each in matchups]
             return runner.play(labelled, policies, session.eval_options)
 
         pool = fixed_part(parse_pool(settings.population.opponents))
-        return score(play, settings, game, agent, pool, opponents, record)
+        return score(play, settings, game, agent, pool, opponents, record, crossed)
 
     games = {label: score_game(label) for label in session.games}
     return Evaluation.of_games(games, api_usage(runner))

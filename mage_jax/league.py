@@ -23,6 +23,7 @@ from mage_jax.models.decoder import Variables
 from mage_jax.population.pool import fixed_part, parse_pool
 from mage_jax.rollout.contestants import AGENT, MIRROR, Contestant, Endpoint, Script, Snapshot
 from mage_jax.rollout.models import SampledModel
+from mage_jax.rollout.prompts import Question
 from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.scores.trials import make_trials
 from mage_jax.session.runner import RolloutRunner
@@ -151,7 +152,7 @@ def _exploitability(
         model = SampledModel(member.name, codec, prompter.limit)
         requests: list[Request] = []
         for view in views:
-            conversation, _ = prompter.ask("play", view, prompter.new_memory(), codec)
+            conversation, _ = prompter.ask(Question("play", view), prompter.new_memory(), codec)
             request = model.request(conversation, prompter.replies.action(view.actions), 0)
             (choice,) = request.segments
             assert isinstance(choice, Choice)

@@ -66,8 +66,8 @@ def score_metrics(played: Sequence[MetaEpisode]) -> dict[str, float]:
         game = mixture.metric_prefix(meta.matchup.game)
         scores = [outcome.score for outcome in meta.outcomes]
         series[f"{game}total_score"].append(sum(scores))
-        for name in dict.fromkeys(each.name for each in meta.matchup.opponents):
-            series[f"{game}opponent/{name}"] += scores
+        for opponent, against in meta.scores_by_opponent().items():
+            series[f"{game}opponent/{opponent.name}"] += against
         for number in reported_episodes(len(meta.matchup.starts)):
             if number <= len(scores):
                 series[f"{game}score/episode_{number}"].append(scores[number - 1])

@@ -19,7 +19,7 @@ from mage_jax.learning.learner import make_examples, minibatches
 from mage_jax.learning.update import rates_at
 from mage_jax.models.decoder import Variables
 from mage_jax.population.matchmaking import training_matchups
-from mage_jax.population.pool import named_opponents
+from mage_jax.population.pool import named_opponents, other_player
 from mage_jax.rollout.contestants import AGENT, MIRROR
 from mage_jax.rollout.records import Matchup, MetaEpisode
 from mage_jax.sampling.programs import SamplingOptions
@@ -82,7 +82,8 @@ def take_step(run: TrainingRun) -> Step:
     with timed("rollout"):
         run.take_snapshot()
         pool = run.population.fill(dict.fromkeys(named_opponents(settings, held_out=False), 1.0))
-        policies = run.session.policies.load([AGENT, MIRROR, *pool], run.learner.state.trained)
+        playing = [AGENT, MIRROR, *other_player(settings), *pool]
+        policies = run.session.policies.load(playing, run.learner.state.trained)
         options = SamplingOptions(settings.rollout.temperature)
         steps = [_matchups(run, step + n) for n in range(settings.rollout.lookahead + 1)]
         first_draw, head_start = run.runner.play_ahead(steps, run.head_start, policies, options)

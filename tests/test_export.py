@@ -10,6 +10,7 @@ import pytest
 from mage_jax import export
 from mage_jax.errors import UserError
 from mage_jax.models import attention, hub
+from mage_jax.rollout.prompts import Question
 from mage_jax.rollout.records import Recollection
 from mage_jax.rollout.rehearsal import rehearse
 from mage_jax.session.session import open_session
@@ -62,7 +63,7 @@ def message_and_tokens(session):
     """A second episode's prompt, as text and as training encodes it."""
     view = session.game.start(0, True).view(0)
     memory = (Recollection(("You hold the King.", "You bet.", "They pass."), "b9"),)
-    wording = session.prompter.word("play", view, session.prompter.new_memory(memory))
+    wording = session.prompter.word(Question("play", view), session.prompter.new_memory(memory))
     return "\n".join(wording.blocks()) + "\n", encode_prompt(wording, session.codec, 999)[0]
 
 

@@ -52,7 +52,7 @@ def test_a_head_start_changes_no_game_and_is_never_asked_for_again():
             assert not earlier & set(asked[before:])
             for meta in played:
                 alone = play(meta.matchup, dice)
-                assert meta.outcomes == alone.outcomes and meta.memory == alone.memory
+                assert meta.outcomes == alone.outcomes and meta.notes == alone.notes
             head_start = ahead.head_start()
 
 

@@ -35,7 +35,7 @@ def run_eval(flags: Namespace) -> None:
     config = _config(flags)
     from mage_jax.evaluation import evaluate
 
-    options = {name: getattr(flags, name) for name in ("step", "policy", "transcripts")}
+    options = {name: getattr(flags, name) for name in ("step", "policy", "transcripts", "crossed")}
     with printing_to_stderr():
         evaluation = evaluate(flags.workdir, config=config, **options)
     _print(evaluation, flags)

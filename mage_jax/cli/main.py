@@ -147,6 +147,11 @@ def _make_parser() -> argparse.ArgumentParser:
         "--policy", help="a scripted policy, such as random or always_bet, or api:MODEL"
     )
     score.add_argument("--transcripts", metavar="FILE", help="save the games to this new file")
+    score.add_argument(
+        "--crossed",
+        action="store_true",
+        help="also score the trained and the starting model on each one's notes",
+    )
     score.add_argument("--json", action="store_true", help=as_json)
 
     prompts = command("prompts", "Print the exact prompts of one meta-episode of random play.")

@@ -12,9 +12,16 @@ from mage_jax import seeds
 from mage_jax.errors import UserError, printable
 from mage_jax.games.episodes import Move, Player, at_once
 from mage_jax.games.protocol import Episode, Outcome, View
-from mage_jax.population.matchmaking import demonstration_matchups, episode_starts
+from mage_jax.population.matchmaking import demonstration_matchups, draw_switches, episode_starts
 from mage_jax.population.pool import draw_lineups, fixed_part, parse_pool
-from mage_jax.rollout.contestants import PERSON, SNAPSHOTS, Contestant, Lineup, parse_contestant
+from mage_jax.rollout.contestants import (
+    PERSON,
+    SNAPSHOTS,
+    Contestant,
+    Lineup,
+    parse_contestant,
+    parse_player,
+)
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
 from mage_jax.rollout.models import as_message
 from mage_jax.rollout.players import ModelPlayer
@@ -52,10 +59,18 @@ def play(
     seed = random.randrange(10**6) if seed is None else seed
     lineup = _lineup(session, named, seed)
     local = LocalRunner(session, opponents=lineup)
-    starts = episode_starts(seeds.derive("play", seed), episodes or rollout.episodes, rollout)
-    task = seeds.derive("play", "task", seed)
+    episodes = episodes or rollout.episodes
     matchup = Matchup(
-        0, lineup, (seat + 1) % seats, starts, seed, seeds.derive(seed), True, task=task
+        group=0,
+        opponents=lineup,
+        seat=(seat + 1) % seats,
+        starts=episode_starts(seeds.derive("play", seed), episodes, session.settings),
+        group_seed=seed,
+        member_seed=seeds.derive(seed),
+        held_out=True,
+        task=seeds.derive("play", "task", seed),
+        player=parse_player(rollout.player),
+        switches=draw_switches(seed, episodes, session.settings, lineup, seats),
     )
 
     runner = _NarratedRunner(session, matchup)
@@ -167,7 +182,7 @@ class _NarratedRunner(MetaEpisodeRunner):
     def _tell_turns(self) -> None:
         for turn in self._turns[self._turns_told :]:
             # Set in, so that the agent's lines cannot be taken for the game's.
-            text = self._session.codec.decode(turn.response.tokens).strip().replace("\n", "\n  | ")
+            text = turn.texts(self._session.codec)[1].strip().replace("\n", "\n  | ")
             if turn.kind == "reflect":
                 self.say(f"The agent's reflection before this episode: {text}", "magenta")
             elif self._prompter.replies.is_free:  # A bare action is among the events already.

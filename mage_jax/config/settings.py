@@ -11,7 +11,7 @@ _LONGEST_WAIT_SECONDS = 2**31 // 1000  # The system takes a wait in 32 bits of m
 DEFAULT = "{default}"
 SCRIPTED = "scripted"
 ASSUMED_PROMPT_TOKENS = 1024  # Where no game is loaded, and the config gives no length.
-_RESPONSE_TOKENS = 256
+_RESPONSE_TOKENS, _NOTE_TOKENS, _APPENDED_NOTE_TOKENS = 256, 128, 2
 
 
 def setting(default: Any, doc: str, **limits: Any) -> Any:
@@ -107,6 +107,11 @@ class PopulationSettings:
         "How those are drawn; `prioritised` favours the ones that the agent does worst against.",
         one_of=("uniform", "prioritised"),
     )
+    switch_every: int = setting(
+        0,
+        "Episodes after which the opponents and the task are drawn again, unannounced; 0 is never.",
+        least=0,
+    )
     mixed_groups: bool = setting(
         False, "Draw an opponent for each member rather than each group (an ablation)."
     )
@@ -144,8 +149,13 @@ class RolloutSettings:
     episodes: int = setting(3, "Episodes in a meta-episode.", least=1, most=10**5)
     memory: str = setting(
         "both",
-        "What later episodes see of earlier ones.",
-        one_of=("history", "reflection", "both", "none"),
+        "What later episodes [see of earlier ones](memory.md): `history`, `reflection`, `both`,"
+        " `notepad`, `retrieval`, `none`, or a class, as `file.py:Class` or `module:Class`.",
+    )
+    player: str = setting(
+        "",
+        "[Who acts](memory.md#a-writer-for-another-player), if the agent only writes the memory:"
+        " `frozen`, `model:SOURCE`, `run:WORKDIR[@STEP]` or `api:MODEL`.",
     )
     redeal: bool = setting(True, "Fresh chance draws in each episode, or the same start again.")
     stop_on_success: bool = setting(False, "End a meta-episode at its first success.")
@@ -172,7 +182,13 @@ class RolloutSettings:
     response_tokens: int = setting(
         0, "Longest free-text response or listed action; 0 allows 256.", least=0, most=2**20
     )
-    note_tokens: int = setting(2, "Longest constrained reflection.", least=1, most=4096)
+    note_tokens: int = setting(
+        0,
+        "Longest note; 0 allows 128. Under `reflection` and `both` it holds only for constrained"
+        " notes, and 0 allows 2.",
+        least=0,
+        most=4096,
+    )
     note_words: tuple[str, ...] = setting(
         (), "If set, constrained reflections use only these words, each a single token."
     )
@@ -188,10 +204,15 @@ class RolloutSettings:
         return self.response_tokens or _RESPONSE_TOKENS
 
     @property
+    def longest_note(self) -> int:
+        appends_notes = self.memory in ("reflection", "both")
+        return self.note_tokens or (_APPENDED_NOTE_TOKENS if appends_notes else _NOTE_TOKENS)
+
+    @property
     def longest_reply(self) -> int:
         """A response or a note."""
-        has_bare_notes = self.constrained and self.memory not in ("history", "none")
-        return max(self.longest_response, self.note_tokens if has_bare_notes else 0)
+        has_bare_notes = self.constrained and self.memory not in ("history", "retrieval", "none")
+        return max(self.longest_response, self.longest_note if has_bare_notes else 0)
 
     @property
     def sequence_tokens(self) -> int:

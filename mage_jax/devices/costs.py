@@ -16,7 +16,7 @@ from mage_jax.learning.gradient import Constants
 from mage_jax.models import sharding, weights
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder, Variables
-from mage_jax.rollout.memory import MEMORIES
+from mage_jax.rollout.memory import load_design
 from mage_jax.rollout.replies import Tagged, reply_format
 from mage_jax.sampling import programs
 from mage_jax.sampling.cache import Queries
@@ -90,7 +90,7 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
 
     kinds = []
     replies = reply_format(rollout)
-    if MEMORIES[rollout.memory].reflects or replies.is_free:
+    if load_design(rollout.memory)().reflects or replies.is_free:
         kinds.append(targets(choosing=False))
     if replies.form is not Tagged:
         kinds.append(targets(choosing=True))

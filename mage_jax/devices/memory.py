@@ -22,8 +22,8 @@ from mage_jax.errors import UserError
 from mage_jax.learning import update
 from mage_jax.models.architecture import Architecture
 from mage_jax.models.attention import KERNEL_MULTIPLE
-from mage_jax.population.pool import outsiders, parse_pool
-from mage_jax.rollout.contestants import SNAPSHOTS
+from mage_jax.population.pool import other_player, outsiders, parse_pool
+from mage_jax.rollout.contestants import FROZEN, SNAPSHOTS
 
 _LEAST_ROW_TOKENS = 1280  # A device that cannot take these should say so, and not drop memory.
 _REMEDIES = {
@@ -114,6 +114,7 @@ def make_plan(settings: Settings, placement: Placement, limit_bytes: int) -> Pla
     pool = parse_pool(settings.population.opponents)
     population = settings.population
     snapshots = min(population.active_snapshots, population.capacity) if SNAPSHOTS in pool else 0
+    snapshots += FROZEN in other_player(settings)
     decoding = costs.decoding_layout(sampler)
     # Where decoding takes its layers one by one, they are a second copy.
     held = {

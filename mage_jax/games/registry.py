@@ -22,6 +22,7 @@ BUILT_IN = {
     "prisoners_dilemma": "mage_jax.games.dilemma:PrisonersDilemma",
     "roshambo": "mage_jax.games.roshambo:Roshambo",
     "bandit": "mage_jax.games.bandit:Bandit",
+    "cafe": "mage_jax.games.cafe:Cafe",
     "leduc": "mage_jax.games.leduc:Leduc",
     "connect_four": "mage_jax.games.openspiel.boards:ConnectFour",
     "open_spiel": "mage_jax.games.openspiel.any_game:AnySpielGame",

@@ -46,7 +46,8 @@ def make_examples(
         example
         for meta, credit in pairs
         for turn, advantage in zip(meta.turns, credit.advantages.tolist(), strict=True)
-        if (reflections or turn.kind == "play")
+        if turn.by_agent
+        and (reflections or turn.kind == "play")
         and (example := make_example(turn.prompt, turn.response, advantage))
     ]
 

@@ -1,24 +1,51 @@
 """Decides who plays whom, in which seat and on which deals, in a training step."""
 
 import collections
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mage_jax import seeds
 from mage_jax.config import mixture
-from mage_jax.config.settings import RolloutSettings, Settings
+from mage_jax.config.settings import Settings
 from mage_jax.games.protocol import Game
 from mage_jax.games.registry import LoadedGame
 from mage_jax.population.pool import Pool, draw, draw_lineups, normalised, parse_pool
-from mage_jax.rollout.contestants import Demonstrator, LanguageModel, Script
-from mage_jax.rollout.records import Draws, Matchup
+from mage_jax.rollout.contestants import Demonstrator, LanguageModel, Lineup, Script, parse_player
+from mage_jax.rollout.records import Draws, Matchup, Stint
 
 
-def episode_starts(seed: int, episodes: int, rollout: RolloutSettings) -> tuple[int, ...]:
+def count_deals(episodes: int, settings: Settings) -> int:
+    """How many of so many `episodes` get a start of their own."""
+    return math.ceil(episodes / _episodes_a_deal(episodes, settings))
+
+
+def dealt(deals: Sequence[int], episodes: int, settings: Settings) -> tuple[int, ...]:
+    """The game's seed for each episode, given as many `deals` as `count_deals` says."""
+    repeats = _episodes_a_deal(episodes, settings)
+    return tuple(deals[index // repeats] for index in range(episodes))
+
+
+def _episodes_a_deal(episodes: int, settings: Settings) -> int:
+    return 1 if settings.rollout.redeal else settings.population.switch_every or episodes
+
+
+def episode_starts(seed: int, episodes: int, settings: Settings) -> tuple[int, ...]:
     """The game's seed for each episode of a meta-episode."""
-    if not rollout.redeal:
-        return (seeds.derive(seed, 0),) * episodes
-    return tuple(seeds.derive(seed, episode) for episode in range(episodes))
+    deals = [seeds.derive(seed, number) for number in range(count_deals(episodes, settings))]
+    return dealt(deals, episodes, settings)
+
+
+def draw_switches(
+    seed: int, episodes: int, settings: Settings, others: Lineup | Pool, seats: int
+) -> tuple[Stint, ...]:
+    """The stints after the first. `others` keep the other seats, or are a pool to draw from."""
+    every, stints = settings.population.switch_every, []
+    for first in range(every, episodes, every) if every else ():
+        own = seeds.derive(seed, "switch", first)
+        lineup = others if isinstance(others, tuple) else draw_lineups(others, seats, 1, own)[0]
+        stints.append(Stint(first, lineup, seeds.derive(own, "task")))
+    return tuple(stints)
 
 
 def demonstration_matchups(games: Mapping[str, LoadedGame], step: int) -> list[Matchup]:
@@ -36,7 +63,8 @@ def demonstration_matchups(games: Mapping[str, LoadedGame], step: int) -> list[M
         label: replace(each, settings=ungrouped(each.settings)) for label, each in games.items()
     }
     agent = Demonstrator(games[mixture.MAIN].settings.warm_start.notes)
-    return [replace(each, agent=agent) for each in training_matchups(games, only_scripts, step)]
+    matchups = training_matchups(games, only_scripts, step)
+    return [replace(each, agent=agent, player=None) for each in matchups]
 
 
 def training_matchups(
@@ -74,17 +102,19 @@ def game_matchups(
     """The meta-episodes of one game in a step. The agent's seat goes round from group to group."""
     rollout, seed = settings.rollout, seeds.derive(settings.seed, "step", step)
     by_group = draw_lineups(pool, seats, rollout.groups, seeds.derive(seed, "opponents"))
-    matchups = []
+    matchups, player = [], parse_player(rollout.player)
     for group, lineup in enumerate(by_group):
         group_seed = seeds.derive(seed, group, attempt) if attempt else seeds.derive(seed, group)
         lineups = [lineup] * rollout.group_size
         if settings.population.mixed_groups:
             lineups = draw_lineups(pool, seats, rollout.group_size, seeds.derive(group_seed, "mix"))
-        starts = episode_starts(group_seed, rollout.episodes, rollout)
+        starts = episode_starts(group_seed, rollout.episodes, settings)
+        switches = draw_switches(group_seed, rollout.episodes, settings, pool, seats)
         seat, task = (step + group) % seats, seeds.derive(group_seed, "task")
         for index, each in enumerate(lineups):
             member_seed = seeds.derive(group_seed, "member", index)
-            matchups.append(Matchup(group, each, seat, starts, group_seed, member_seed, task=task))
+            seeded = (group, each, seat, starts, group_seed, member_seed)
+            matchups.append(Matchup(*seeded, task=task, player=player, switches=switches))
     return matchups
 
 
@@ -113,13 +143,13 @@ def stratified(
         by_opponent = collections.defaultdict(list)
         for first in matchups[::size]:
             by_opponent[first.opponents_name].append(first)
-        draws = rollout.episodes if rollout.redeal else 1
+        draws = count_deals(rollout.episodes, settings)
         lap = step // game.seats  # In one lap, each group takes every seat.
         for name, groups in by_opponent.items():
             for number, first in enumerate(groups, lap * len(groups)):
                 order = seeds.derive(settings.seed, "deals", name, first.seat, attempt)
                 deals = _deals(number, game.deals, draws, order)
-                starts[first.group] = deals * (rollout.episodes // draws)
+                starts[first.group] = dealt(deals, rollout.episodes, settings)
     return [
         replace(
             each,

@@ -25,6 +25,7 @@ from mage_jax.rollout.contestants import (
     Pretrained,
     Snapshot,
     parse_contestant,
+    parse_player,
 )
 from mage_jax.rollout.records import MetaEpisode
 
@@ -78,7 +79,13 @@ def with_absolute_paths(entries: Sequence[str]) -> tuple[str, ...]:
 
 def outsiders(settings: Settings) -> list[Contestant]:
     """The models from other runs or from Hugging Face that training or evaluation plays."""
-    return [each for each in named_opponents(settings) if isinstance(each, OtherRun | Pretrained)]
+    named = dict.fromkeys([*named_opponents(settings), *other_player(settings)])
+    return [each for each in named if isinstance(each, OtherRun | Pretrained)]
+
+
+def other_player(settings: Settings) -> list[Contestant]:
+    """Whoever acts in the agent's place, if anyone does."""
+    return [*filter(None, [parse_player(settings.rollout.player)])]
 
 
 def named_opponents(settings: Settings, held_out: bool = True) -> list[Contestant]:
@@ -173,8 +180,8 @@ class Population:
         """Updates the running score against each snapshot that was `played`."""
         scores: dict[Contestant, list[float]] = collections.defaultdict(list)
         for meta in played if self.members else ():
-            for opponent in dict.fromkeys(meta.matchup.opponents):
-                scores[opponent] += [outcome.score for outcome in meta.outcomes]
+            for opponent, against in meta.scores_by_opponent().items():
+                scores[opponent] += against
 
         def updated(member: Member) -> Member:
             if not (results := scores[Snapshot(member.step)]):

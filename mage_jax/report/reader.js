@@ -97,39 +97,66 @@
 
   async function showTurns(meta) {
     chosen = meta;
-    const { turns, notes } = JSON.parse((await unpack(`chunk-${meta.chunk}`)).split("\n")[meta.line]);
+    const line = (await unpack(`chunk-${meta.chunk}`)).split("\n")[meta.line];
+    const { turns, notes, switches = {} } = JSON.parse(line);
     if (chosen !== meta) return; // Another was opened in the meantime.
     const whole = find("whole-prompts").checked;
-    find("turns").replaceChildren(...showNotes(meta, turns, notes));
+    const rewritten = turns.some((turn) => typeof turn.memory === "string");
+    find("turns").replaceChildren(...(rewritten ? showMemory : showNotes)(meta, turns, notes));
     turns.forEach((turn, at) => {
       const before = turns[at - 1];
       if (turn.episode !== before?.episode) {
         const score = badge("", meta.scores[turn.episode - 1], "score ");
-        find("turns").append(make("h3", "", `Episode ${turn.episode} `, score));
+        const change = turn.episode in switches ? ` after a switch (${switches[turn.episode]})` : "";
+        find("turns").append(make("h3", "", `Episode ${turn.episode}${change} `, score));
       }
       find("turns").append(showTurn(turn, whole || !before ? "" : before.prompt));
     });
     find("turns").scrollTop = 0;
   }
 
+  // What each episode began with. New words are marked, and those that were lost are struck out.
+  function showMemory(meta, turns) {
+    const starts = turns.filter(
+      (turn, at) =>
+        turn.kind === "play" &&
+        (turns[at - 1]?.kind !== "play" || turns[at - 1].episode !== turn.episode),
+    );
+    const words = (text) => new Set(text.match(/[\p{L}\p{N}]+/gu));
+    const rows = starts.slice(1).map((turn, at) => {
+      const [before, now] = [words(starts[at].memory), words(turn.memory)];
+      const marked = turn.memory
+        .split(/([\p{L}\p{N}]+)/u)
+        .map((piece) => (now.has(piece) && !before.has(piece) ? make("ins", "", piece) : piece));
+      const lost = [...before].filter((word) => !now.has(word)).join(" ");
+      const text = make("pre", "", ...marked, ...(lost ? ["\n", make("del", "", lost)] : []));
+      return ledTo(meta, turns, turn.episode, "memory", text);
+    });
+    return rows.length ? [make("section", "notes", ...rows)] : [];
+  }
+
+  function ledTo(meta, turns, episode, label, text) {
+    const played = turns.filter((turn) => turn.kind === "play" && turn.episode === episode);
+    return make(
+      "div",
+      "led-to",
+      make("div", "note", make("small", "", label), text),
+      make(
+        "div",
+        "",
+        make("small", "", `led to episode ${episode} `, badge("", meta.scores[episode - 1], "score ")),
+        make("pre", "", played.map((turn) => lastLine(turn.response)).join("\n")),
+      ),
+    );
+  }
+
   // Each note beside the episode that it led to. Older transcripts have only the whole reflection.
   function showNotes(meta, turns, notes) {
     const rows = turns
       .filter((turn) => turn.kind === "reflect")
-      .map(({ episode, response }) => {
-        const played = turns.filter((turn) => turn.kind === "play" && turn.episode === episode);
-        return make(
-          "div",
-          "led-to",
-          make("div", "note", make("small", "", "note"), make("pre", "", notes?.[episode - 2] ?? response)),
-          make(
-            "div",
-            "",
-            make("small", "", `led to episode ${episode} `, badge("", meta.scores[episode - 1], "score ")),
-            make("pre", "", played.map((turn) => lastLine(turn.response)).join("\n")),
-          ),
-        );
-      });
+      .map(({ episode, response }) =>
+        ledTo(meta, turns, episode, "note", make("pre", "", notes?.[episode - 2] ?? response)),
+      );
     return rows.length ? [make("section", "notes", ...rows)] : [];
   }
 

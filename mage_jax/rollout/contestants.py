@@ -82,6 +82,13 @@ class CurrentPolicy(Model):
 
 
 @dataclasses.dataclass(frozen=True)
+class StartingPolicy(Model):
+    """The run's own policy before its first step, and after any warm start."""
+
+    name = "frozen"
+
+
+@dataclasses.dataclass(frozen=True)
 class Snapshot(Model):
     """The run's own policy as it was after `step`."""
 
@@ -148,6 +155,7 @@ class Endpoint(LanguageModel):
 
 AGENT = CurrentPolicy("agent")
 MIRROR = CurrentPolicy("mirror")
+FROZEN = StartingPolicy()
 SNAPSHOTS = AnySnapshot()
 NOBODY = Nobody()
 PERSON = Person()
@@ -173,3 +181,14 @@ def parse_contestant(name: str) -> Contestant:
                 raise UserError(f"'{name}' needs the name of a model after ':'.")
             return Endpoint(model)
     return Script(name)
+
+
+def parse_player(name: str) -> Contestant | None:
+    """Who acts on the agent's memory under `rollout.player=name`, or None if it does itself."""
+    if name in ("", FROZEN.name):
+        return FROZEN if name else None
+    if not isinstance(player := parse_contestant(name), OtherRun | Pretrained | Endpoint):
+        raise UserError(
+            f"rollout.player is frozen, model:SOURCE, run:WORKDIR or api:MODEL, not '{name}'."
+        )
+    return player

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from mage_jax import seeds
 from mage_jax.config.settings import Settings
@@ -14,7 +14,7 @@ from mage_jax.games.episodes import Player
 from mage_jax.games.protocol import Episode, Game, Outcome, RewardStructure, View
 from mage_jax.games.registry import load_opponent
 from mage_jax.rollout.contestants import Contestant, Demonstrator, Endpoint, LanguageModel, Script
-from mage_jax.rollout.models import HostedModel, Model, SampledModel
+from mage_jax.rollout.models import Model, model_of
 from mage_jax.rollout.players import (
     DemonstratingPlayer,
     ModelPlayer,
@@ -22,7 +22,14 @@ from mage_jax.rollout.players import (
     ScriptedPlayer,
 )
 from mage_jax.rollout.prompts import Prompter
-from mage_jax.rollout.records import Draws, Matchup, MetaEpisode, OpponentTurn
+from mage_jax.rollout.records import (
+    Draws,
+    Matchup,
+    MetaEpisode,
+    OpponentTurn,
+    Stint,
+    reported_episodes,
+)
 from mage_jax.tokens.codec import Codec
 
 
@@ -34,20 +41,23 @@ class MetaEpisodeRunner:
 
     def __init__(self, game: Game, settings: Settings, codec: Codec) -> None:
         self._game, self._settings, self._codec = game, settings, codec
-        self._prompter = Prompter(game, settings.rollout, settings.prompts)
+        self._prompter = Prompter(game, settings)
         self._script = functools.cache(functools.partial(load_opponent, game))
 
     async def play(self, matchup: Matchup) -> MetaEpisode:
         """Plays every episode of `matchup`, with each seat remembering in between."""
-        game, seat = self._game.with_task(matchup.task, matchup.held_out), matchup.seat
-        contestants = (matchup.agent, *matchup.opponents)
-        agent, *opponents = (
-            self.fill_seat(each, at, matchup) for at, each in enumerate(contestants)
-        )
+        agent, seat = self.fill_seat(matchup.agent, 0, matchup), matchup.seat
         stand_ins = [ReplayingPlayer(actions) for actions in matchup.replayed]
-        seats = [(seat + place) % game.seats for place in range(game.seats)]
-        outcomes = []
+        seats = [(seat + place) % self._game.seats for place in range(self._game.seats)]
+        outcomes, memories, saved = [], {}, self._saved_episodes(matchup)
+        stint, seated = None, []
         for index, start in enumerate(matchup.starts):
+            if stint != (stint := matchup.stint_at(index)):
+                game = self._game.with_task(stint.task, matchup.held_out)
+                opponents = self._fill_other_seats(matchup, stint, index)
+                seated += zip(stint.opponents, opponents, strict=True)
+            if index + 1 in saved and isinstance(agent, ModelPlayer):
+                memories[index + 1] = agent.memory.save()
             first = stand_ins[index] if index < len(stand_ins) else agent
             players = dict(zip(seats, [first, *opponents], strict=True))
             with contextlib.closing(game.start(start, matchup.held_out)) as episode:
@@ -56,34 +66,55 @@ class MetaEpisodeRunner:
                 solved = self._settings.rollout.stop_on_success and outcomes[-1].success
                 if solved or len(outcomes) == len(matchup.starts):
                     break
-                views = {each: self._last_view(episode, each) for each in players}
-                for player in players.values():
+                staying = players if matchup.stint_at(index + 1) == stint else {seat: first}
+                views = {each: self._last_view(episode, each) for each in staying}
+                for player in staying.values():
                     player.look_back()
-            for each, player in players.items():
+            for each, player in staying.items():
                 await player.remember(views[each])
-        return _result(matchup, agent, opponents, outcomes[len(stand_ins) :])
+        turns = tuple(agent.turns) if isinstance(agent, ModelPlayer) else ()
+        scored = tuple(outcomes[len(stand_ins) :])
+        return MetaEpisode(matchup, turns, scored, memories, _opponent_turns(seated))
 
     def fill_seat(self, contestant: Contestant, place: int, matchup: Matchup) -> Player:
         """The player for `contestant`, who sits so many `place`s after the agent."""
         seed = _seed_of(contestant, place, matchup)
         if isinstance(contestant, Script):
-            first = len(matchup.memory) - len(matchup.replayed)
-            return ScriptedPlayer(self._script(contestant.name), seed, first)
-        model: Model = SampledModel(contestant.name, self._codec, self._prompter.limit)
+            return ScriptedPlayer(self._script(contestant.name), seed, matchup.elapsed)
         kind: Callable[..., ModelPlayer] = ModelPlayer
-        if isinstance(contestant, Endpoint):
-            model = HostedModel(contestant.model, self._settings.api, must_finish=place > 0)
-        elif isinstance(contestant, Demonstrator):
+        if isinstance(contestant, Demonstrator):
             kind = functools.partial(DemonstratingPlayer, game=self._game, sorts=contestant.sorts)
-        hosted = any(isinstance(each, Endpoint) for each in (matchup.agent, *matchup.opponents))
-        return kind(
-            model=model,
+        everyone = (matchup.agent, matchup.player, *matchup.all_opponents)
+        hosted = any(isinstance(each, Endpoint) for each in everyone)
+        player = kind(
+            model=self._model(contestant, must_finish=place > 0),
             memory=self._prompter.new_memory(() if place else matchup.memory),
             prompter=self._prompter,
             codec=self._codec,
             draws=Draws(seed) if place or not matchup.draws else matchup.draws,
             may_cut=hosted and not isinstance(contestant, Endpoint),
+            episode=matchup.elapsed + 1 if place else matchup.first_episode,
         )
+        if matchup.player and not place:
+            player.actor = self._model(matchup.player, must_finish=True)
+        return player
+
+    def _model(self, contestant: Contestant, must_finish: bool) -> Model:
+        api, limit = self._settings.api, self._prompter.limit
+        return model_of(contestant, api, self._codec, limit, must_finish)
+
+    def _fill_other_seats(self, matchup: Matchup, stint: Stint, index: int) -> list[Player]:
+        """Players who sit down, with no memory, for the episode of `matchup.starts[index]`."""
+        if index:
+            matchup = dataclasses.replace(matchup, elapsed=matchup.elapsed + index)
+        return [self.fill_seat(each, at, matchup) for at, each in enumerate(stint.opponents, 1)]
+
+    def _saved_episodes(self, matchup: Matchup) -> Collection[int]:
+        """Those whose starting memory the memory control may borrow."""
+        is_donor = matchup.held_out and matchup.first_episode == 1
+        if not (is_donor and self._settings.eval.memory_control):
+            return ()
+        return set(reported_episodes(len(matchup.starts))[1:])
 
     async def play_episode(self, episode: Episode, players: Sequence[Player], seat: int) -> Outcome:
         """Plays to the end, or until a seat is out of turns, and returns the agent's outcome."""
@@ -123,15 +154,10 @@ def _seed_of(contestant: Contestant, place: int, matchup: Matchup) -> int:
     return seeds.derive(shared, "opponent" if place == 1 else f"opponent {place}")
 
 
-def _result(
-    matchup: Matchup, agent: Player, opponents: Sequence[Player], outcomes: Sequence[Outcome]
-) -> MetaEpisode:
-    theirs = tuple(
+def _opponent_turns(seated: Sequence[tuple[Contestant, Player]]) -> tuple[OpponentTurn, ...]:
+    return tuple(
         OpponentTurn(contestant.name, turn.episode, turn.invalid)
-        for contestant, player in zip(matchup.opponents, opponents, strict=True)
+        for contestant, player in seated
         if isinstance(player, ModelPlayer)
         for turn in player.turns
     )
-    if not isinstance(agent, ModelPlayer):
-        return MetaEpisode(matchup, (), tuple(outcomes), (), theirs)
-    return MetaEpisode(matchup, tuple(agent.turns), tuple(outcomes), agent.memory.state, theirs)

@@ -17,6 +17,7 @@ from mage_jax import seeds
 from mage_jax.config.settings import ApiSettings
 from mage_jax.errors import RunError, UserError
 from mage_jax.messages import Conversation
+from mage_jax.rollout.contestants import Contestant, Endpoint
 from mage_jax.rollout.replies import NOTE, Form, read_tag, segments_of
 from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Request, Response, Tokens
@@ -107,7 +108,7 @@ class HostedModel(Model):
 
     Attributes:
       must_finish: Whether saying nothing, or running out of tokens first, is a failure and not an
-        invalid turn. For an opponent it is, as the agent would be paid for the forfeit.
+        invalid turn. It is for any model but the agent, which would be paid or charged for it.
     """
 
     name: str
@@ -126,10 +127,19 @@ class HostedModel(Model):
             if not (self.must_finish and _is_unfinished(response, form, answer)):
                 return Reply(answer, (), Response(cut_off=response.cut_off), response.text)
         raise RunError(
-            f"The opponent '{self.name}' ended before it answered, {attempt + 1} times in a"
+            f"The model '{self.name}' ended before it answered, {attempt + 1} times in a"
             f" row. Raise api.max_tokens, which is {self.api.max_tokens}: a model that reasons can"
             " need many thousands."
         )
+
+
+def model_of(
+    contestant: Contestant, api: ApiSettings, codec: Codec, limit: int, must_finish: bool = True
+) -> Model:
+    """The model that `contestant` is. A sampled one takes prompts of up to `limit` tokens."""
+    if isinstance(contestant, Endpoint):
+        return HostedModel(contestant.model, api, must_finish)
+    return SampledModel(contestant.name, codec, limit)
 
 
 def _is_unfinished(response: ChatResponse, form: Form, answer: str | None) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import random
 from collections.abc import Iterable, Sequence
 
@@ -11,9 +12,9 @@ from mage_jax.games.episodes import Move, Player
 from mage_jax.games.protocol import AdaptiveOpponent, Episode, Game, Opponent, View, ready
 from mage_jax.games.registry import RandomOpponent
 from mage_jax.messages import Conversation
-from mage_jax.rollout.memory import Memory
+from mage_jax.rollout.memory import EpisodeLog, History, Memory
 from mage_jax.rollout.models import Model, Reply, as_message
-from mage_jax.rollout.prompts import Asking, Prompter
+from mage_jax.rollout.prompts import Asking, Prompter, Question
 from mage_jax.rollout.records import Draws, Turn
 from mage_jax.rollout.replies import NOTE, Form, Guided, Tagged, spell_as_listed
 from mage_jax.tokens.codec import Codec
@@ -30,6 +31,8 @@ class ModelPlayer(Player):
     Attributes:
       codec: Decides what fits in a prompt.
       may_cut: See `prompts.fit`.
+      actor: Another model that acts, so that `model` only writes the memory.
+      episode: The number, from 1, of the one that is being played or is next.
     """
 
     model: Model
@@ -38,8 +41,11 @@ class ModelPlayer(Player):
     codec: Codec
     draws: Draws
     may_cut: bool = False
+    actor: Model | None = None
+    episode: int = 1
     turns: list[Turn] = dataclasses.field(default_factory=list)
     _moves: int = 0  # In this episode.
+    _notes: int = 0  # After it.
     _paid: float = 0.0
     _failed: bool = False
     _reason: str = ""  # Why the game refused its latest action, if it said.
@@ -49,7 +55,8 @@ class ModelPlayer(Player):
 
     async def act(self, view: View) -> str | None:
         asking: Asking = "retry" if self._failed else "play"
-        answer = await self._ask(asking, view, self.prompter.replies.action(view.actions))
+        form = self.prompter.replies.action(view.actions)
+        answer = await self._ask(Question(asking, view, self._reason), form, self._moves)
         if answer is None:
             return None
         action = spell_as_listed(answer, view.actions)
@@ -71,31 +78,38 @@ class ModelPlayer(Player):
             self._paid = reward
 
     async def remember(self, view: View) -> None:
+        self.episode, self._notes = self.episode + 1, 0
         await self.memory.update(view, functools.partial(self._reflect, view))
 
     async def reply(
         self, conversation: Conversation, form: Form, seed: seeds.Seed, view: View
     ) -> Reply:
         """Asks the model, which knows of `view` only what `conversation` says."""
-        return await self.model.reply(conversation, form, seed)
+        model = self.actor if self.actor and form.tag != NOTE else self.model
+        return await model.reply(conversation, form, seed)
 
-    async def _reflect(self, view: View) -> str:
-        note = await self._ask("reflect", view, self.prompter.replies.note())
-        self._judge(invalid=note is None, wrote_note=bool(note))
-        return (note or "")[: self.prompter.rollout.note_characters]
+    async def _reflect(self, view: View, request: str = "", /) -> str:
+        place, self._notes = f"note {self._notes}" if self._notes else "note", self._notes + 1
+        question = Question("reflect", view, self._reason, request)
+        answer = await self._ask(question, self.prompter.replies.note(), place)
+        rollout, is_appended = self.prompter.rollout, isinstance(self.memory, EpisodeLog)
+        note = (answer or "")[: rollout.note_characters]
+        if not is_appended and len(tokens := self.codec.encode(note)) > rollout.longest_note:
+            note = self.codec.decode(tokens[: rollout.longest_note])
+            self.turns[-1] = dataclasses.replace(self.turns[-1], cut_off=True)
+        self._judge(invalid=answer is None, note=note)
+        return note
 
-    async def _ask(self, asking: Asking, view: View, form: Form) -> str | None:
+    async def _ask(self, question: Question, form: Form, place: int | str) -> str | None:
         """Takes a turn, which is yet to be judged, and returns its action or note."""
-        reflecting = asking == "reflect"
-        episode = len(self.memory.episodes) + (2 if reflecting else 1)
-        seed = self.draws.of_turn(episode, len(self.turns), "note" if reflecting else self._moves)
-        conversation, dropped = self.prompter.ask(
-            asking, view, self.memory, self.codec, self.may_cut, self._reason
-        )
+        view, reflecting = question.view, question.asking == "reflect"
+        seed = self.draws.of_turn(self.episode, len(self.turns), place)
+        conversation, dropped = self.prompter.ask(question, self.memory, self.codec, self.may_cut)
         reply = await self.reply(conversation, form, seed, view)
-        meant_to_fill_its_limit = reflecting and not self.prompter.replies.is_free
+        is_appended = reflecting and isinstance(self.memory, EpisodeLog)
+        meant_to_fill_its_limit = is_appended and not self.prompter.replies.is_free
         turn = Turn(
-            episode=episode,
+            episode=self.episode,
             kind="reflect" if reflecting else "play",
             anchor="reflect" if reflecting else view.anchor,
             conversation=conversation,
@@ -104,21 +118,29 @@ class ModelPlayer(Player):
             text=reply.text,
             cut_off=reply.response.cut_off and not meant_to_fill_its_limit,
             dropped=dropped,
+            memory=self._recalled(view),
+            by_agent=reflecting or not self.actor,
         )
         self.turns.append(turn)
         return reply.answer
 
-    def _judge(self, invalid: bool, action: str | None = None, wrote_note: bool = False) -> None:
+    def _recalled(self, view: View) -> str | None:
+        if isinstance(self.memory, History) or not self.memory.remembers:
+            return None
+        return "\n".join(itertools.chain.from_iterable(self.prompter.recall(self.memory, view)))
+
+    def _judge(self, invalid: bool, action: str | None = None, note: str | None = None) -> None:
         """Gives the latest turn its action, and all that it is charged for."""
         rollout, turn = self.prompter.rollout, self.turns[-1]
         penalty = rollout.invalid_penalty * invalid
         penalty += self.prompter.replies.length_penalty(turn.response)
-        penalty += rollout.note_penalty * wrote_note
+        penalty += rollout.note_penalty * bool(note)
         self.turns[-1] = dataclasses.replace(
             turn,
             invalid=invalid,
             action=action,
             refusal=self._reason if action else "",
+            note=note,
             penalty=penalty,
         )
 

@@ -9,14 +9,15 @@ import functools
 import itertools
 import re
 import sys
-from typing import Literal, Protocol
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Protocol
 
-from mage_jax.config.settings import DEFAULT, PromptSettings, RolloutSettings
+from mage_jax.config.settings import DEFAULT, PromptSettings, Settings
 from mage_jax.errors import UserError, origin
 from mage_jax.games.protocol import View
 from mage_jax.messages import Conversation
-from mage_jax.rollout.memory import MEMORIES, Memory
-from mage_jax.rollout.records import Recollection
+from mage_jax.rollout.memory import EpisodeLog, History, Memory, Shown, load_design
+from mage_jax.rollout.records import MemoryState
 from mage_jax.rollout.replies import reply_format
 from mage_jax.tokens.codec import Codec
 from mage_jax.user_code import import_function
@@ -79,22 +80,35 @@ class Described(Protocol):
     def seats(self) -> int: ...
 
 
+class Question(NamedTuple):
+    """What a model is asked about `view`.
+
+    Attributes:
+      reason: For a retry, why the game refused the last action, if it said.
+      request: For a reflection, a memory's own wording in place of `prompts.reflection`.
+    """
+
+    asking: Asking
+    view: View
+    reason: str = ""
+    request: str = ""
+
+
 class Prompter:
     """Words the prompts of one game under one protocol.
 
     Attributes:
       limit: The most tokens of a prompt.
       replies: The format of the replies that the prompts ask for.
-      new_memory: Makes a seat's memory, of the design that the prompts show, from a state.
       wording: The config's templates, with each `{default}` spelt out.
     """
 
-    def __init__(self, game: Described, rollout: RolloutSettings, prompts: PromptSettings) -> None:
-        self.rollout = rollout
+    def __init__(self, game: Described, settings: Settings) -> None:
+        self.rollout = rollout = settings.rollout
         self.limit = rollout.prompt_tokens or sys.maxsize
         self.replies = reply_format(rollout)
-        self.new_memory = MEMORIES[rollout.memory]
-        self.wording = wording = self._spelt_out(prompts, game.seats)
+        self._design = load_design(rollout.memory)
+        self.wording = wording = self._spelt_out(settings, game.seats)
         self._rules = wording.rules.format(rules=game.rules.strip())
         self._system = wording.system.format(rules=game.rules.strip())
         self._asking = {
@@ -104,20 +118,35 @@ class Prompter:
         }
         self._entry = functools.lru_cache(maxsize=2**16)(self._word_entry)
         self._builder = None
-        if prompts.builder:
-            self._builder = import_function(prompts.builder, "prompts.builder")
+        if wording.builder:
+            self._builder = import_function(wording.builder, "prompts.builder")
 
-    def word(self, asking: Asking, view: View, memory: Memory, reason: str = "") -> Prompt:
-        """The prompt for `view`, however long it is. A retry gives the game's `reason`, if any."""
-        earlier = memory.episodes if memory.remembers else []
-        number, actions = len(earlier) + 1, ", ".join(view.actions)
+    def new_memory(self, state: MemoryState = ()) -> Memory:
+        """A seat's memory, of the design that the prompts show."""
+        memory = self._design()
+        if state != ():
+            memory.load(state)
+        return memory
+
+    def recall(self, memory: Memory, view: View) -> tuple[Entry, ...]:
+        """What `memory` shows for `view`, in words."""
+        return tuple(map(self._entry, memory.show(view)))
+
+    def word(self, question: Question, memory: Memory) -> Prompt:
+        """The prompt for `question`, however long it is."""
+        asking, view, reason, request = question
+        earlier = memory.state if memory.remembers else []
+        number = len(earlier) + 1 if isinstance(memory, EpisodeLog) else None
         templates = (
             each if reason else each.replace(" {reason}", "") for each in self._asking[asking]
         )
-        asked = (each.format(actions=actions, episode=number, reason=reason) for each in templates)
+        actions = ", ".join(view.actions)
+        asked = [each.format(actions=actions, episode=number, reason=reason) for each in templates]
+        if request:
+            asked = [request + self.replies.asks_for_tag]
         prompt = Prompt(
             rules=self._rules,
-            memory=tuple(map(self._entry, itertools.count(memory.forgotten + 1), memory.show())),
+            memory=self.recall(memory, view),
             heading=self.wording.heading.format(episode=number),
             events=view.events,
             ending=_some(view.situation, *asked),
@@ -127,58 +156,73 @@ class Prompter:
         return self._build(prompt, kind, view, earlier) if self._builder else prompt
 
     def ask(
-        self,
-        asking: Asking,
-        view: View,
-        memory: Memory,
-        codec: Codec,
-        may_cut: bool = False,
-        reason: str = "",
+        self, question: Question, memory: Memory, codec: Codec, may_cut: bool = False
     ) -> tuple[Conversation, int]:
-        """The prompt as `fit` gives it, and how many entries it lacks in all.
+        """The prompt as `fit` gives it, and how many entries it lacks in all."""
 
-        Dropping one episode at each turn would leave no two prompts with a common prefix. So in a
-        long meta-episode, a prompt that overflows has `memory` forget its older half, and the next
-        ones extend it again. A turn then costs the same however many episodes came before.
+        def fitted() -> tuple[Conversation, int]:
+            return fit(self.word(question, memory), codec, self.limit, may_cut)
+
+        conversation, dropped = (
+            self._forgetting(memory, fitted) if isinstance(memory, History) else fitted()
+        )
+        if question.reason and len(codec.encode_prompt(conversation).tokens) > self.limit:
+            return self.ask(question._replace(reason=""), memory, codec, may_cut)
+        return conversation, dropped
+
+    def _forgetting(
+        self, memory: History, fitted: Callable[[], tuple[Conversation, int]]
+    ) -> tuple[Conversation, int]:
+        """Dropping one episode at each turn would leave no two prompts with a common prefix. So in
+        a long meta-episode, a prompt that overflows has `memory` forget its older half, and the
+        next ones extend it again. A turn then costs the same however many episodes came before.
         """
-        limit, episodes = self.limit, len(memory.episodes) * memory.remembers
-        memory.forgotten = max(memory.forgotten, episodes - limit)  # Each takes a token at least.
-        conversation, dropped = fit(self.word(asking, view, memory, reason), codec, limit, may_cut)
+        episodes = len(memory.state)
+        memory.forgotten = max(memory.forgotten, episodes - self.limit)  # Each takes a token.
+        conversation, dropped = fitted()
         shown = episodes - memory.forgotten
         if dropped and shown > 1 and memory.updates >= self.rollout.blocks_after:
             memory.forgotten = episodes - max(1, (shown - dropped + 1) // 2)
-            conversation, dropped = fit(
-                self.word(asking, view, memory, reason), codec, limit, may_cut
-            )
-        if reason and len(codec.encode_prompt(conversation).tokens) > limit:
-            return self.ask(asking, view, memory, codec, may_cut)
+            conversation, dropped = fitted()
         return conversation, memory.forgotten + dropped
 
-    def _word_entry(self, number: int, past: Recollection) -> Entry:
+    def _word_entry(self, shown: Shown) -> Entry:
+        if isinstance(shown, str):
+            return _some(self.wording.memory.format(note=shown))
+        number, past = shown
         heading, note = self.wording.heading.format(episode=number), ""
         if past.note is not None:
             note = self.wording.memory.format(note=past.note, episode=number)
         return (*_some(heading), *past.events, *_some(note))
 
-    def _spelt_out(self, prompts: PromptSettings, seats: int) -> PromptSettings:
-        rules, remembers = ["{rules}"], self.new_memory.remembers
-        if remembers and seats > 1:
+    def _spelt_out(self, settings: Settings, seats: int) -> PromptSettings:
+        memory, prompts, replies = self.new_memory(), settings.prompts, self.replies
+        rules, stays = ["{rules}"], memory.remembers and not settings.population.switch_every
+        if stays and seats > 1:
             rules.append(_SAME_OPPONENT if seats == 2 else _SAME_PLAYERS)
-        if remembers and not self.rollout.redeal:
+        if stays and not self.rollout.redeal:
             rules.append(_SAME_START)
+        words = max(1, min(self.rollout.longest_note, replies.note().limit) * 2 // 3)
+        request = memory.request.replace("{words}", str(words))
         defaults = {
             "system": "",
-            "rules": "\n".join(_some(*rules, self.replies.rule)),
-            "heading": "Episode {episode}:",
-            "memory": "Your note: {note}",
-            "action": self.replies.asks_for_action,
-            "reflection": self.replies.asks_for_note,
+            "rules": "\n".join(_some(*rules, replies.rule)),
+            "heading": memory.heading,
+            "memory": memory.label,
+            "action": replies.asks_for_action,
+            "reflection": request + replies.asks_for_tag if request else replies.asks_for_note,
             "retry": _LAST_WAS_INVALID,
         }
         wording = {name: _fill(getattr(prompts, name), text) for name, text in defaults.items()}
+        for name, template in wording.items() if not isinstance(memory, EpisodeLog) else ():
+            if "{episode}" in template.replace("{{", ""):
+                raise UserError(
+                    f"prompts.{name} holds {{episode}}, but rollout.memory={self.rollout.memory}"
+                    " does not count episodes."
+                )
         return dataclasses.replace(prompts, **wording)
 
-    def _build(self, prompt: Prompt, kind: str, view: View, earlier: list[Recollection]) -> Prompt:
+    def _build(self, prompt: Prompt, kind: str, view: View, earlier: MemoryState) -> Prompt:
         """What the user's builder makes of `prompt`, with any lists in it as tuples."""
         assert self._builder
         name = f"prompts.builder '{self.wording.builder}'"

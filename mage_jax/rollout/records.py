@@ -1,8 +1,10 @@
 """The values that pass between matchmaking, the game workers, credit and the learner."""
 
+import bisect
 import collections
 import dataclasses
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from mage_jax import seeds
 from mage_jax.config.mixture import MAIN
@@ -23,7 +25,15 @@ class Recollection(NamedTuple):
     note: str | None = None
 
 
-MemoryState = tuple[Recollection, ...]
+MemoryState = Any  # What JSON can hold. In every design, the empty tuple stands for a new memory.
+
+
+class Stint(NamedTuple):
+    """The opponents and the task from episode number `first`, counted from 0, until they change."""
+
+    first: int
+    opponents: Lineup
+    task: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +56,10 @@ class Matchup:
       starts: The game's seed for each episode.
       group_seed: For a scripted opponent's draws, which the members of a group share.
       member_seed: For everything that is sampled.
-      memory: What the agent remembers before it starts, as in the memory control.
+      player: Who acts in the agent's seat, if the agent only writes the memory.
+      switches: The later stints, in order.
+      elapsed: How many episodes came before that of the first of `starts`.
+      memory: What the agent remembers of those and the replayed ones, as in the memory control.
       replayed: For each of the first episodes, actions that are played in the agent's place. They
         give opponents their memory, and are no part of the result.
       task: The seed of what lasts the whole meta-episode.
@@ -67,6 +80,24 @@ class Matchup:
     task: int = 0
     game: str = MAIN
     draws: Draws | None = None
+    player: Contestant | None = None
+    switches: tuple[Stint, ...] = ()
+    elapsed: int = 0
+
+    @property
+    def first_episode(self) -> int:
+        """The number, from 1, of the first episode that the agent plays."""
+        return self.elapsed + len(self.replayed) + 1
+
+    def stint_at(self, index: int) -> Stint:
+        """That of the episode of `starts[index]`."""
+        passed = bisect.bisect(self.switches, self.elapsed + index, key=lambda each: each.first)
+        return self.switches[passed - 1] if passed else Stint(0, self.opponents, self.task)
+
+    @property
+    def all_opponents(self) -> Lineup:
+        """Those of every stint."""
+        return self.opponents + tuple(each for stint in self.switches for each in stint.opponents)
 
     @property
     def opponents_name(self) -> str:
@@ -85,6 +116,9 @@ class Turn:
       dropped: How many entries of memory or events were left out of the prompt to fit it.
       action: What was sent to the game, or None if the reply held nothing.
       refusal: The reason that the game gave for refusing it, if any.
+      note: What a reflection gave the memory.
+      memory: What it showed, in a design that does more than add each episode to the last.
+      by_agent: False for a turn of `rollout.player`, which is never trained on.
     """
 
     episode: int
@@ -101,6 +135,9 @@ class Turn:
     dropped: int = 0
     action: str | None = None
     refusal: str = ""
+    note: str | None = None
+    memory: str | None = None
+    by_agent: bool = True
 
     def texts(self, codec: Codec) -> tuple[str, str]:
         """The prompt and the reply."""
@@ -119,13 +156,32 @@ class OpponentTurn(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MetaEpisode:
-    """A matchup played out: the agent's turns, and its outcome in each episode played."""
+    """A matchup played out: the agent's turns, and its outcome in each episode played.
+
+    Attributes:
+      memories: For the memory control, the state that some episodes began with, by their number.
+    """
 
     matchup: Matchup
     turns: tuple[Turn, ...]
     outcomes: tuple[Outcome, ...]
-    memory: MemoryState
+    memories: Mapping[int, MemoryState] = dataclasses.field(default_factory=dict)
     opponent_turns: tuple[OpponentTurn, ...] = ()
+
+    @property
+    def notes(self) -> list[str | None]:
+        """The last note that was written after each episode but the last, if any."""
+        written = {turn.episode: turn.note for turn in self.turns if turn.kind == "reflect"}
+        first = self.matchup.first_episode
+        return [written.get(number) for number in range(first + 1, first + len(self.outcomes))]
+
+    def scores_by_opponent(self) -> dict[Contestant, list[float]]:
+        """The scores of the episodes in which each opponent had a seat."""
+        scores = collections.defaultdict(list)
+        for index, outcome in enumerate(self.outcomes):
+            for opponent in dict.fromkeys(self.matchup.stint_at(index).opponents):
+                scores[opponent].append(outcome.score)
+        return scores
 
     def turns_by_episode(self) -> dict[int, list[Turn]]:
         """The turns of each episode, by its number. One without any has an empty list."""

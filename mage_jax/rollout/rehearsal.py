@@ -6,11 +6,12 @@ import random
 from collections.abc import Sequence
 
 from mage_jax import seeds
-from mage_jax.games.episodes import random_moves
+from mage_jax.games.episodes import at_once, random_moves
 from mage_jax.games.protocol import Game, View
+from mage_jax.rollout.memory import EpisodeLog, History, Memory
 from mage_jax.rollout.models import SampledModel
-from mage_jax.rollout.prompts import Asking, Entry, Prompt, Prompter
-from mage_jax.rollout.records import Recollection, TurnKind
+from mage_jax.rollout.prompts import Asking, Entry, Prompt, Prompter, Question
+from mage_jax.rollout.records import TurnKind
 from mage_jax.tokens.codec import Codec
 
 _MOST_CHARACTERS = 12_000_000  # Of prompts in all, which grow with the square of a game's length.
@@ -50,25 +51,44 @@ def rehearse(
     Args:
       recalling: Whether memory holds what the earlier episodes were, or only that there were any.
     """
-    turns, characters = [], 0
+    turns: list[RehearsedTurn] = []
+    characters = 0
     longest: Asking = "retry" if prompter.replies.is_free else "play"
-    earlier: list[Recollection] = []
     for index in range(episodes):
-        memory = prompter.new_memory(earlier[index - index % prompter.rollout.episodes :])
+        if index % prompter.rollout.episodes == 0:
+            memory = prompter.new_memory()
         task = game.with_task(seeds.derive("rehearsal", "task", index), False)
         with contextlib.closing(task.start(seeds.derive("rehearsal", index), False)) as episode:
             for move in random_moves(game, episode, random.Random(index)):
-                prompt = prompter.word(longest, move.view, memory)
+                prompt = prompter.word(Question(longest, move.view), memory)
                 turns.append(RehearsedTurn("play", prompt, move.view, move.action or ""))
                 characters += sum(map(len, prompt.blocks()))
                 if characters > _MOST_CHARACTERS:
                     break
             for view in map(episode.view, range(game.seats)):
-                turns.append(RehearsedTurn("reflect", prompter.word("reflect", view, memory), view))
+                prompt = prompter.word(Question("reflect", view), memory)
+                turns.append(RehearsedTurn("reflect", prompt, view))
         if characters > _MOST_CHARACTERS:
             break
-        note = next(iter(game.notes(view).values()), "") if recalling else ""
-        earlier.append(Recollection(view.events * recalling, note if memory.reflects else None))
+        if recalling or not isinstance(memory, EpisodeLog):
+            note = next(iter(game.notes(view).values()), "")
+            turns += _remember(memory, view, note, prompter)
+        else:
+            _remember(memory, dataclasses.replace(view, events=()), "", prompter)
+    return turns
+
+
+def _remember(memory: Memory, view: View, note: str, prompter: Prompter) -> list[RehearsedTurn]:
+    """Updates `memory` as if the model always wrote `note`, and returns any requests of its own."""
+    turns = []
+
+    async def ask(request: str = "", /) -> str:
+        if request:
+            prompt = prompter.word(Question("reflect", view, request=request), memory)
+            turns.append(RehearsedTurn("reflect", prompt, view))
+        return note
+
+    at_once(memory.update(view, ask))
     return turns
 
 
@@ -84,7 +104,8 @@ def measure(
         return len(codec.encode_prompt(prompt.conversation()).tokens)
 
     replies, model = prompter.replies, SampledModel("", codec, prompter.limit)
-    asked = [turn for turn in turns if turn.kind == "play" or prompter.new_memory.reflects]
+    memory = prompter.new_memory()
+    asked = [turn for turn in turns if turn.kind == "play" or memory.reflects]
     least = reply = 1
     for turn in asked:
         conversation = turn.prompt.without_oldest(turn.prompt.droppable).conversation()
@@ -98,7 +119,13 @@ def measure(
     alone = [dataclasses.replace(turn.prompt, memory=()) for turn in asked]
     entries = [sum(len(codec.encode(f"{block}\n")) for block in entry) for entry in _entries(turns)]
     longest = tokens(max(alone, key=lambda each: sum(map(len, each.blocks())))) if alone else 1
-    return Lengths(longest + (episodes - 1) * max(entries, default=0), least, reply)
+    shown = episodes - 1
+    if not isinstance(memory, History):
+        shown = min(shown, max(len(turn.prompt.memory) for turn in turns))
+    note = (
+        prompter.rollout.longest_note if memory.reflects and not isinstance(memory, History) else 0
+    )
+    return Lengths(longest + shown * (max(entries, default=0) + note), least, reply)
 
 
 def _entries(turns: Sequence[RehearsedTurn]) -> set[Entry]:

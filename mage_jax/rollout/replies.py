@@ -172,6 +172,7 @@ class ReplyFormat:
     Attributes:
       is_free: Whether a model may think aloud, and so may fail to give a listed action.
       rule, asks_for_action, asks_for_note: Our own wording of the prompts.
+      asks_for_tag: Follows a memory's own request for a note.
     """
 
     rollout: RolloutSettings
@@ -185,6 +186,7 @@ class ReplyFormat:
         "That episode is over. Work out what it taught you and what to do differently, then write a"
         " note for your next episode between <remark> and </remark>."
     )
+    asks_for_tag: ClassVar[str] = " Put the note between <remark> and </remark>."
 
     def action(self, actions: tuple[str, ...]) -> Form:
         return self.form(ACTION, self.rollout.longest_response, actions)
@@ -208,6 +210,7 @@ class ListedFormat(ReplyFormat):
     rule = "Reply with your action alone."
     asks_for_action = ""
     asks_for_note = "Write a short note for your next episode."
+    asks_for_tag = ""
 
     def action(self, actions: tuple[str, ...]) -> Form:
         if not actions and self.rollout.note_words:
@@ -218,7 +221,7 @@ class ListedFormat(ReplyFormat):
         return super().action(actions)
 
     def note(self) -> Form:
-        return self.form(NOTE, self.rollout.note_tokens)
+        return self.form(NOTE, self.rollout.longest_note)
 
     def open_tokens(self, codec: Codec) -> Sequence[int]:
         words = self.rollout.note_words

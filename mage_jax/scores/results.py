@@ -18,7 +18,8 @@ from mage_jax.rollout.records import MOST_EPISODES_SHOWN, reported_episodes
 
 WHOLE_POOL = "all"  # The opponent's name in rows for the whole weighted training pool.
 _EPISODES_IN_A_TABLE = 3  # With their standard errors, so many fit in 80 columns.
-_OPTIONAL = ("games", "api_usage")  # JSON has these only where they hold something.
+# JSON has these only where they hold something.
+_OPTIONAL = ("games", "api_usage", "since_switch", "crossed")
 _TURN_SHARES = {
     "invalid_share": "invalid turns %",
     "cut_off_share": "cut-off turns %",
@@ -78,6 +79,24 @@ class Total:
 
 
 @dataclasses.dataclass(frozen=True)
+class EpisodeScore:
+    """The score against the whole pool in one episode."""
+
+    episode: int
+    score: float | None
+    stderr: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairing:
+    """The scores when `reader` acts on the notes of `writer`. Each is `trained` or `starting`."""
+
+    writer: str
+    reader: str
+    scores: tuple[EpisodeScore, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class Evaluation:
     """`rows` pool the seats; `seat_rows` repeat them for each seat of a game with several.
 
@@ -86,6 +105,9 @@ class Evaluation:
     Attributes:
       games: The evaluation of each game of `game.mixture`, by label. The rest is the main game's.
       api_usage: What all of them used of models behind an API, if any played.
+      since_switch: Under `population.switch_every`, the scores of the first episode after a switch,
+        of the second, and so on.
+      crossed: Each writer with each reader, if that was asked for.
     """
 
     rows: tuple[ScoreRow, ...]
@@ -94,6 +116,8 @@ class Evaluation:
     totals: tuple[Total, ...] = ()
     games: Mapping[str, "Evaluation"] = dataclasses.field(default_factory=dict)
     api_usage: ApiUsage | None = None
+    since_switch: tuple[EpisodeScore, ...] = ()
+    crossed: tuple[Pairing, ...] = ()
 
     @classmethod
     def of_games(cls, games: Mapping[str, "Evaluation"], usage: ApiUsage) -> "Evaluation":
@@ -127,12 +151,14 @@ class Evaluation:
     def _parts(self) -> list[RenderableType]:
         last = max(row.episode for row in self.rows)
         shown = reported_episodes(last, MOST_EPISODES_SHOWN)
-        starts = range(0, len(shown), _EPISODES_IN_A_TABLE)
-        parts: list[RenderableType] = [
-            self._table(shown[start : start + _EPISODES_IN_A_TABLE]) for start in starts
-        ]
+        parts: list[RenderableType] = [*map(self._table, _columns(last))]
         if len(shown) < last or (self.yardsticks and self.yardsticks.best_total is not None):
             parts.append(self._totals_table())
+        if self.since_switch:
+            parts += _score_tables("Since the last switch", {"agent": self.since_switch})
+        if self.crossed:
+            pairs = {f"{each.writer}, {each.reader}": each.scores for each in self.crossed}
+            parts += _score_tables("Writer, reader", pairs)
         if len(shown) < last:
             parts.append(f"These are {len(shown)} of the {last} episodes; --json has them all.")
         return parts
@@ -179,6 +205,24 @@ class Evaluation:
             if total.opponent == WHOLE_POOL and (best := self.yardsticks):
                 table.add_row("best possible", _figure(best.best_total))
         return table
+
+
+def _columns(episodes: int) -> list[list[int]]:
+    """The episodes that each of several tables shows."""
+    shown = reported_episodes(episodes, MOST_EPISODES_SHOWN)
+    starts = range(0, len(shown), _EPISODES_IN_A_TABLE)
+    return [shown[start : start + _EPISODES_IN_A_TABLE] for start in starts]
+
+
+def _score_tables(title: str, rows: Mapping[str, Sequence[EpisodeScore]]) -> list[Table]:
+    tables = []
+    for episodes in _columns(min(map(len, rows.values()))):
+        table = _new_table(title, *(f"episode {episode}" for episode in episodes))
+        for label, scores in rows.items():
+            shown = (scores[episode - 1] for episode in episodes)
+            table.add_row(label, *(_figure(each.score, each.stderr, False) for each in shown))
+        tables.append(table)
+    return tables
 
 
 def _new_table(title: str, *columns: str) -> Table:

@@ -1,23 +1,34 @@
 """Plays an agent's trials and sums them up by opponent, episode and seat."""
 
 import collections
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mage_jax.config.settings import Settings
 from mage_jax.games.episodes import structure
 from mage_jax.games.protocol import AdaptiveOpponent, Game, Outcome
 from mage_jax.games.registry import load_opponent
-from mage_jax.population.pool import Pool
-from mage_jax.rollout.contestants import NOBODY, Contestant, LanguageModel, Lineup, Model, Script
-from mage_jax.rollout.memory import MEMORIES
+from mage_jax.population.pool import Pool, other_player
+from mage_jax.rollout.contestants import (
+    AGENT,
+    FROZEN,
+    NOBODY,
+    Contestant,
+    LanguageModel,
+    Lineup,
+    Model,
+    Script,
+)
+from mage_jax.rollout.memory import load_design
 from mage_jax.rollout.records import MetaEpisode, OpponentTurn, Turn, reported_episodes
-from mage_jax.scores.results import WHOLE_POOL, Evaluation, ScoreRow, Total
+from mage_jax.scores.results import WHOLE_POOL, EpisodeScore, Evaluation, Pairing, ScoreRow, Total
 from mage_jax.scores.trials import Mix, Play, Trial, control_trials, make_trials
 
 _MOST_LINEUPS = 16  # With three seats or more; beyond that, each task draws its own.
+_PAIRED: Mapping[str, Any] = {"trained": AGENT, "starting": FROZEN}
 
 
 class Sample(NamedTuple):
@@ -73,6 +84,7 @@ def score(
     pool: Pool,
     held_out: Sequence[Contestant],
     record: Callable[[Sequence[MetaEpisode]], None] = lambda played: None,
+    crossed: bool = False,
 ) -> Evaluation:
     """Scores `agent` against the weighted `pool` and each of `held_out`, with its memory control.
 
@@ -81,6 +93,7 @@ def score(
     Args:
       play: Plays matchups, with the weights of all these contestants loaded.
       record: Is given the meta-episodes that were scored, without those of the control.
+      crossed: Whether to score each of the trained and the starting model on each one's notes.
     """
     opponents = [each for each in dict.fromkeys([*pool, *held_out]) if each != NOBODY]
     named = (each for each in [agent, *opponents] if isinstance(each, Script))
@@ -91,10 +104,13 @@ def score(
             return scripts[player].deterministic
         return player == NOBODY or (isinstance(player, Model) and settings.eval.temperature == 0)
 
-    mixes: dict[str, Mix] = {WHOLE_POOL: _lineups(pool, game.seats)}
+    rollout, episodes = settings.rollout, settings.eval.episodes or settings.rollout.episodes
+    switching = 0 < settings.population.switch_every < episodes
+    mixes: dict[str, Mix] = {WHOLE_POOL: {None: 1.0} if switching else _lineups(pool, game.seats)}
     mixes |= {each.name: {(each,) * (game.seats - 1): 1.0} for each in opponents}
     # The memory control of enumerated trials needs enumerated memories to be exact.
-    enumerable = all(map(deterministic, [agent, *pool]))
+    actors = other_player(settings) if isinstance(agent, LanguageModel) else []
+    enumerable = all(map(deterministic, [agent, *actors, *pool]))
     trials = []
     for lineup in dict.fromkeys(itertools.chain.from_iterable(mixes.values())):
         exact = enumerable and all(map(deterministic, lineup or ()))
@@ -108,29 +124,64 @@ def score(
         controls = control_trials(trials, played, mixes[WHOLE_POOL], adaptive, game, most)
     own = _by_lineup(trials, played, played)
     borrowed = _by_lineup(controls, play([trial.matchup for trial in controls]), played)
-    rollout, episodes = settings.rollout, len(trials[0].matchup.starts)
     contest = structure(game) == "zero_sum"
 
     def rows_for(seat: int | None) -> tuple[ScoreRow, ...]:
         rows = []
         for name, mix in mixes.items():
             results = _select(own, mix, seat)
-            met = (each for result in results for each in result.trial.matchup.opponents)
+            met = (each for result in results for each in result.trial.matchup.all_opponents)
             control = collections.defaultdict(list)
             for each in _select(borrowed, mix, seat) if _all_scripted(met) else ():
-                control[len(each.trial.matchup.memory) + 1].append(each)
+                control[each.trial.matchup.first_episode].append(each)
             whole = name == WHOLE_POOL and seat is None
             numbers = range(1, episodes + 1) if whole else reported_episodes(episodes)
             rows += [_row(name, n, seat, results, control[n], contest) for n in numbers]
         return tuple(rows)
 
     yardsticks = None
-    if not rollout.stop_on_success and _all_scripted(pool):
+    if not (rollout.stop_on_success or switching) and _all_scripted(pool):
         weighted = [(scripts[each], w) for each, w in pool.items() if isinstance(each, Script)]
         yardsticks = game.yardsticks(weighted, episodes, rollout.redeal)
     seat_rows = sum(map(rows_for, range(game.seats)), ()) if game.seats > 1 else ()
     totals = tuple(_total(name, _select(own, mix, None)) for name, mix in mixes.items())
-    return Evaluation(rows_for(None), seat_rows, yardsticks, totals)
+    pooled = _select(own, mixes[WHOLE_POOL], None)
+    return Evaluation(
+        rows=rows_for(None),
+        seat_rows=seat_rows,
+        yardsticks=yardsticks,
+        totals=totals,
+        since_switch=_since_switch(pooled, settings.population.switch_every) if switching else (),
+        crossed=_crossed(play, pooled) if crossed else (),
+    )
+
+
+def _estimate(episode: int, samples: Sequence[Sample]) -> EpisodeScore:
+    return EpisodeScore(episode, mean(samples), standard_error(samples))
+
+
+def _since_switch(results: Sequence[_Result], every: int) -> tuple[EpisodeScore, ...]:
+    """The first stint is left out, as there was nothing to forget before it."""
+    samples = collections.defaultdict(list)
+    for result in results:
+        for index, outcome in enumerate(result.outcomes[every:]):
+            samples[index % every + 1].append(result.sample(outcome.score))
+    return tuple(itertools.starmap(_estimate, samples.items()))
+
+
+def _crossed(play: Play, results: Sequence[_Result]) -> tuple[Pairing, ...]:
+    """The same trials again, under each writer and each reader."""
+    pairings = []
+    for writer, reader in itertools.product(_PAIRED, repeat=2):
+        cast = {"agent": _PAIRED[writer], "player": _PAIRED[reader]}
+        played = play([dataclasses.replace(each.trial.matchup, **cast) for each in results])
+        samples = collections.defaultdict(list)
+        for result, meta in zip(results, played, strict=True):
+            for number, outcome in enumerate(meta.outcomes, start=1):
+                samples[number].append(result.sample(outcome.score))
+        scores = tuple(itertools.starmap(_estimate, samples.items()))
+        pairings.append(Pairing(writer, reader, scores))
+    return tuple(pairings)
 
 
 def _lineups(pool: Pool, seats: int) -> Mix:
@@ -143,7 +194,7 @@ def _lineups(pool: Pool, seats: int) -> Mix:
 
 def _has_control(settings: Settings, game: Game, agent: Contestant) -> bool:
     rollout = settings.rollout
-    remembers = isinstance(agent, LanguageModel) and MEMORIES[rollout.memory].remembers
+    remembers = isinstance(agent, LanguageModel) and load_design(rollout.memory)().remembers
     wanted = settings.eval.memory_control and not rollout.stop_on_success
     return wanted and remembers and game.held_out_tasks != 1
 

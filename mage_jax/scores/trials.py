@@ -3,16 +3,24 @@
 import collections
 import dataclasses
 import itertools
+import json
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from mage_jax import seeds
 from mage_jax.config.settings import Settings
 from mage_jax.games.protocol import Game, has_tasks
-from mage_jax.population.matchmaking import episode_starts
+from mage_jax.population.matchmaking import count_deals, dealt, draw_switches, episode_starts
 from mage_jax.population.pool import Pool, draw_lineups
-from mage_jax.rollout.contestants import Contestant, LanguageModel, Lineup, lineup_name
-from mage_jax.rollout.records import Matchup, MemoryState, MetaEpisode, reported_episodes
+from mage_jax.rollout.contestants import (
+    Contestant,
+    LanguageModel,
+    Lineup,
+    lineup_name,
+    parse_player,
+)
+from mage_jax.rollout.records import Matchup, MemoryState, MetaEpisode
 
 Play = Callable[[Sequence[Matchup]], list[MetaEpisode]]
 Mix = Mapping[Lineup | None, float]  # Weights of `Trial.lineup`, which sum to 1.
@@ -41,34 +49,43 @@ def make_trials(
     """Every sequence of deals, if the players are `deterministic` and there are at most
     `eval.tasks` of them; else up to that many held-out tasks, the same for every run and
     opponent. `others` fill the other seats, or are a pool to draw them from."""
-    rollout, tasks = settings.rollout, settings.eval.tasks
-    episodes = settings.eval.episodes or rollout.episodes
-    draws = episodes if rollout.redeal else 1
+    tasks, episodes = settings.eval.tasks, settings.eval.episodes or settings.rollout.episodes
+    draws = count_deals(episodes, settings)
     lineup = others if isinstance(others, tuple) else None
     enumerable = deterministic and lineup is not None and not has_tasks(game)
     exact = bool(enumerable and game.deals and game.deals**draws <= tasks)
     if exact:
         sequences = itertools.product(range(game.deals or 0), repeat=draws)
-        starts = [deals * (episodes // draws) for deals in sequences]
+        starts = [dealt(deals, episodes, settings) for deals in sequences]
     else:
         tasks = min(tasks, game.held_out_tasks or tasks)  # A repeat would pass for new evidence.
-        starts = [episode_starts(seeds.derive("task", n), episodes, rollout) for n in range(tasks)]
+        starts = [episode_starts(seeds.derive("task", n), episodes, settings) for n in range(tasks)]
         if not game.deals and not has_tasks(game):
             # Consecutive seeds go through a list of tasks without repeating one.
             starts = [
-                (n, *each[1:]) if rollout.redeal else (n,) * episodes
+                tuple(n if start == each[0] else start for start in each)
                 for n, each in enumerate(starts)
             ]
     if isinstance(others, tuple):
         lineups = [others] * len(starts)
     else:
         lineups = draw_lineups(others, game.seats, len(starts), seeds.derive("lineups"))
+    player = parse_player(settings.rollout.player) if isinstance(agent, LanguageModel) else None
     trials = []
     for (number, deals), seat in itertools.product(enumerate(starts), range(game.seats)):
         seed = seeds.derive("evaluation", number, lineup_name(lineups[number]), seat)
-        task = number if game.held_out_tasks else seeds.derive("lasting task", number)
         matchup = Matchup(
-            number, lineups[number], seat, deals, seed, seeds.derive(seed), True, agent, task=task
+            group=number,
+            opponents=lineups[number],
+            seat=seat,
+            starts=deals,
+            group_seed=seed,
+            member_seed=seeds.derive(seed),
+            held_out=True,
+            agent=agent,
+            player=player,
+            task=number if game.held_out_tasks else seeds.derive("lasting task", number),
+            switches=draw_switches(number, episodes, settings, others, game.seats),
         )
         trials.append(Trial(matchup, lineup, 1 / (len(starts) * game.seats), exact))
     return trials
@@ -93,14 +110,14 @@ def control_trials(
     donors = _Donors(trials, played, mix)
     by_lineup = collections.defaultdict(list)
     for index, trial in enumerate(trials):
-        if not any(isinstance(each, LanguageModel) for each in trial.matchup.opponents):
+        if not any(isinstance(each, LanguageModel) for each in trial.matchup.all_opponents):
             by_lineup[trial.lineup].append(index)
 
     exact: list[Trial] = []
     sampled: list[Trial] = []
     for indices in by_lineup.values():
         first = trials[indices[0]]
-        adapts = any(each in adaptive for i in indices for each in trials[i].matchup.opponents)
+        adapts = any(each in adaptive for i in indices for each in trials[i].matchup.all_opponents)
         situations = len(indices) // game.seats if adapts else game.deals or 0
         if (
             not (first.exact and donors.exact)
@@ -117,20 +134,32 @@ def control_trials(
                     _with_memory(played[i], memory, True), first.lineup, weight / situations, True
                 )
                 for i in indices
-                for (seat, memory), weight in donors.memories.items()
-                if seat == trials[i].matchup.seat
+                for memory, weight in donors.memories
+                if memory.seat == trials[i].matchup.seat
             )
         else:
             exact += _on_every_deal(first, donors.memories, situations)
     return exact + sampled
 
 
+class _Borrowed(NamedTuple):
+    """The state of memory with which a donor began an `episode`, in its `seat`."""
+
+    seat: int
+    episode: int
+    state: MemoryState
+
+
+def _memories_of(meta: MetaEpisode) -> list[_Borrowed]:
+    return [_Borrowed(meta.matchup.seat, *each) for each in meta.memories.items()]
+
+
 class _Donors:
     """The meta-episodes whose memories the control borrows.
 
     Attributes:
-      memories: The weight of each seat and memory that an episode after the first started with.
-      exact: Whether those are all the memories that there can be.
+      exact: Whether their memories are all that there can be.
+      memories: If so, each distinct one that an episode after the first began with, and its weight.
     """
 
     def __init__(self, trials: Sequence[Trial], played: Sequence[MetaEpisode], mix: Mix) -> None:
@@ -138,21 +167,20 @@ class _Donors:
         for trial, meta in zip(trials, played, strict=True):
             if trial.lineup in mix:
                 self._by_seat[trial.matchup.seat].append((meta, trial))
-        self._counts = [
-            number - 1 for number in reported_episodes(len(trials[0].matchup.starts))[1:]
-        ]
         self._bounds: dict[int, list[float]] = {}
         self._rng = random.Random(0)
         self.exact = all(trial.exact for each in self._by_seat.values() for _, trial in each)
-        self.memories: dict[tuple[int, MemoryState], float] = collections.defaultdict(float)
+        distinct: dict[str, tuple[_Borrowed, float]] = {}
         for seat, donors in self._by_seat.items():
             weights = [trial.weight * mix[trial.lineup] for _, trial in donors]
             self._bounds[seat] = list(itertools.accumulate(weights))
-            for count in self._counts:
-                for (meta, _), weight in zip(donors, weights, strict=True):
-                    self.memories[seat, meta.memory[:count]] += weight
+            for (meta, _), weight in zip(donors, weights, strict=True) if self.exact else ():
+                for memory in _memories_of(meta):
+                    key = json.dumps(memory)
+                    distinct[key] = memory, weight + distinct.get(key, (memory, 0.0))[1]
+        self.memories = list(distinct.values())
 
-    def draw(self, trial: Trial) -> list[MemoryState]:
+    def draw(self, trial: Trial) -> list[_Borrowed]:
         """The memories with which one donor for `trial` started its later episodes."""
         own = trial.matchup
         while True:
@@ -161,28 +189,39 @@ class _Donors:
             )
             # Independent draws among a few enumerated deals may coincide; sampled tasks may not.
             if trial.exact or source.exact or donor.matchup.group != own.group:
-                return [donor.memory[:count] for count in self._counts]
+                return _memories_of(donor)
 
 
 def _on_every_deal(
-    example: Trial, memories: Mapping[tuple[int, MemoryState], float], deals: int
+    example: Trial, memories: Iterable[tuple[_Borrowed, float]], deals: int
 ) -> Iterator[Trial]:
-    for ((seat, memory), weight), deal in itertools.product(memories.items(), range(deals)):
+    for (memory, weight), deal in itertools.product(memories, range(deals)):
         matchup = dataclasses.replace(
-            example.matchup, group=deal, seat=seat, starts=(deal,), memory=memory
+            example.matchup,
+            group=deal,
+            seat=memory.seat,
+            starts=(deal,),
+            memory=memory.state,
+            elapsed=memory.episode - 1,
         )
         yield Trial(matchup, example.lineup, weight / deals, True)
 
 
-def _with_memory(meta: MetaEpisode, memory: MemoryState, replay: bool) -> Matchup:
-    """The episode of `meta` that follows so many as `memory` holds, with that in the agent's head.
+def _with_memory(meta: MetaEpisode, memory: _Borrowed, replay: bool) -> Matchup:
+    """The episode of `meta` that `memory` was for, with that in the agent's head.
 
     To `replay` the earlier ones brings the opponents to where they were.
     """
-    count, turns = len(memory), meta.turns_by_episode() if replay else {}
+    turns = meta.turns_by_episode() if replay else {}
     replayed = tuple(
         tuple(turn.action for turn in turns[number] if turn.kind == "play")
-        for number in range(1, count + 1 if replay else 0)
+        for number in range(1, memory.episode if replay else 0)
     )
-    starts = meta.matchup.starts[count - len(replayed) : count + 1]
-    return dataclasses.replace(meta.matchup, starts=starts, memory=memory, replayed=replayed)
+    elapsed = memory.episode - 1 - len(replayed)
+    return dataclasses.replace(
+        meta.matchup,
+        starts=meta.matchup.starts[elapsed : memory.episode],
+        elapsed=elapsed,
+        memory=memory.state,
+        replayed=replayed,
+    )

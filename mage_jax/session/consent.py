@@ -31,7 +31,7 @@ def named_code(settings: Settings, parts: Collection[Part] = TRAINING) -> list[s
     named = {
         "games": [registry.imported_by(game.name, game.options) for game in games],
         "opponents": filter(registry.names_class, scripts),
-        "prompts": [settings.prompts.builder],
+        "prompts": [settings.prompts.builder, settings.rollout.memory],
         "learning": [settings.loss.name, settings.credit.function],
     }
     return list(dict.fromkeys(name for part in parts for name in named[part] if ":" in name))

@@ -21,7 +21,7 @@ from mage_jax.games.protocol import Game
 from mage_jax.games.registry import LoadedGame
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import ModelSpec
-from mage_jax.population.pool import Population
+from mage_jax.population.pool import Population, other_player
 from mage_jax.rollout.contestants import AGENT, Contestant
 from mage_jax.rollout.endpoints import Endpoints
 from mage_jax.rollout.models import ChatRequest, Playing
@@ -112,7 +112,7 @@ class Session:
         settings, rehearsed = self.settings, []
         evaluated = settings.eval.episodes if self.purpose == "play" else 0
         for each in self.games.values() if self.purpose != "serve" else ():
-            prompter = Prompter(each.game, settings.rollout, settings.prompts)
+            prompter = Prompter(each.game, each.settings)
             turns = rehearse(each.game, prompter, _REHEARSED_EPISODES)
             rehearsed.append(
                 measure(turns, prompter, self.codec, evaluated or settings.rollout.episodes)
@@ -126,8 +126,7 @@ class Session:
 
     @functools.cached_property
     def prompter(self) -> Prompter:
-        rollout = self.settings.with_prompt_tokens(self.sizes.longest_prompt).rollout
-        return Prompter(self.game, rollout, self.settings.prompts)
+        return Prompter(self.game, self.limited_settings)
 
     @functools.cached_property
     def placement(self) -> Placement:
@@ -226,7 +225,8 @@ class LocalRunner:
         if opponents:
             check_scripts(session.game, opponents)
         trained, _ = session.read_trained(step)
-        self._policies = session.policies.load([AGENT, *opponents], trained)
+        playing = [AGENT, *other_player(session.settings), *opponents]
+        self._policies = session.policies.load(playing, trained)
         self._sampler = session.make_sampler()
         self._options = session.eval_options
         self._endpoints = Endpoints(session.settings.api)

@@ -27,9 +27,10 @@ from mage_jax.games.registry import (
     named_files,
 )
 from mage_jax.population import pool
-from mage_jax.population.pool import named_opponents, parse_pool
+from mage_jax.population.pool import named_opponents, other_player, parse_pool
 from mage_jax.rollout.contestants import MIRROR, SNAPSHOTS, Contestant, Endpoint, Script, Snapshot
 from mage_jax.rollout.endpoints import check_endpoint
+from mage_jax.rollout.memory import load_design
 from mage_jax.rollout.replies import reply_format
 from mage_jax.session import sources
 from mage_jax.user_code import import_function, printing_to_stderr
@@ -48,6 +49,12 @@ def for_training(config: ConfigDict, workdir: Workdir) -> Settings:
     stored = _self_contained(workdir.read_settings()) if workdir.has_trained() else None
     settings = with_rates(_self_contained(freeze(config)), stored)
     _check_schedules(settings)
+    writes = load_design(settings.rollout.memory)().reflects and settings.rollout.episodes > 1
+    if settings.rollout.player and not (writes and settings.loss.on_reflections):
+        raise UserError(
+            "With rollout.player, the agent learns only from its notes. It needs a rollout.memory"
+            " that has some, such as notepad, two episodes or more, and loss.on_reflections."
+        )
     if settings.credit.function:
         import_function(settings.credit.function, "credit.function")
     for change in workdir.check_resumable(settings, stored) if stored else ():
@@ -104,6 +111,11 @@ def _self_contained(settings: Settings) -> Settings:
         mixture.join(games),
         model=sources.with_absolute_path(settings.model),
         prompts=replace(prompts, builder=paths.absolute_import_path(prompts.builder)),
+        rollout=replace(
+            settings.rollout,
+            memory=paths.absolute_import_path(settings.rollout.memory),
+            player="".join(each.with_absolute_paths().name for each in other_player(settings)),
+        ),
         warm_start=warm_start,
         credit=replace(
             settings.credit, function=paths.absolute_import_path(settings.credit.function)
@@ -141,7 +153,8 @@ def _load_checked(settings: Settings) -> LoadedGame:
     name, replies = settings.game.name, reply_format(settings.rollout)
     game = load_game(name, settings.game.options)
     if name in ADAPTERS or name not in BUILT_IN:
-        has_endpoint = any(isinstance(each, Endpoint) for each in named_opponents(settings))
+        named = [*named_opponents(settings), *other_player(settings)]
+        has_endpoint = any(isinstance(each, Endpoint) for each in named)
         with printing_to_stderr():
             quick_check(game, can_stall=has_endpoint or replies.is_free)
     if game.seats > 1 and not settings.population.opponents:
@@ -192,7 +205,7 @@ def _check_opponents(settings: Settings, game: Game) -> None:
         raise UserError(
             f"'{name}' has no opponent: set population.opponents and eval.opponents to nothing."
         )
-    check_scripts(game, [*parse_pool(training), *parse_pool(held_out)])
+    check_scripts(game, [*parse_pool(training), *parse_pool(held_out), *other_player(settings)])
     if SNAPSHOTS in parse_pool(training) and not settings.population.snapshot_every:
         raise UserError("To play against 'snapshots', set population.snapshot_every.")
     if any(isinstance(each, Snapshot) for each in parse_pool(training)):

@@ -21,6 +21,7 @@ from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import ModelSpec, random_spec
 from mage_jax.population.pool import outsiders
 from mage_jax.rollout.contestants import (
+    FROZEN,
     Contestant,
     CurrentPolicy,
     Model,
@@ -35,7 +36,7 @@ from mage_jax.rollout.replies import TAGS, Guided, reply_format
 from mage_jax.session.settings import without_learning
 from mage_jax.session.sources import files_of, source_of, thinks
 from mage_jax.tokens.codec import Codec, same_vocabulary
-from mage_jax.workdir.checkpoints import read_snapshot, read_weights
+from mage_jax.workdir.checkpoints import read_snapshot, read_warm_start, read_weights
 from mage_jax.workdir.layout import Workdir
 
 _REHEARSED_EPISODES = 256
@@ -51,7 +52,7 @@ def make_spec(settings: Settings, games: Mapping[str, LoadedGame], files: ModelF
     words = list(rollout.note_words)
     recalling = bool(settings.prompts.builder)  # Otherwise memory only repeats what is counted.
     for each in games.values():
-        prompter = Prompter(each.game, rollout, settings.prompts)
+        prompter = Prompter(each.game, each.settings)
         turns = rehearse(each.game, prompter, _REHEARSED_EPISODES, recalling)
         lines += (line for turn in turns for line in turn.prompt.blocks())
         lines += {turn.prompt.system: None for turn in turns if turn.prompt.system}
@@ -228,6 +229,11 @@ class Policies:
         self.load(outsiders(self.settings), None)
 
     def _read(self, model: Model) -> Variables:
+        if model == FROZEN:
+            if self.workdir and self.settings.warm_start.steps:
+                layout = self.weights.trained_layout()
+                return self.weights.policy(read_warm_start(self.workdir, layout))
+            return self.weights.policy(self.weights.untrained())
         if isinstance(model, Snapshot):
             if not self.workdir:
                 raise UserError(f"The opponent '{model.name}' needs a --workdir.")
@@ -237,7 +243,7 @@ class Policies:
         try:
             params = self._read_run(model) if isinstance(model, OtherRun) else self._read_hub(model)
         except UserError as error:
-            raise UserError(f"The opponent '{model.name}' cannot play. {error}") from error
+            raise UserError(f"'{model.name}' cannot play. {error}") from error
         return {"params": self.weights.placement.to_sampler("params", params)}
 
     def _read_run(self, run: OtherRun) -> Any:

@@ -36,6 +36,7 @@ _IMPLIED_IN_FORMAT_1: Stored = {
     },
     "model": {"revision": ""},
     "optimizer": {"name": "adamw", "schedule": "linear", "warmup_steps": 0},
+    "population": {"switch_every": 0},
     "prompts": {
         **dict.fromkeys(("system", "rules", "heading", "memory"), "{default}"),
         **dict.fromkeys(("action", "reflection", "retry"), "{default}"),
@@ -46,6 +47,7 @@ _IMPLIED_IN_FORMAT_1: Stored = {
         "guided": False,
         "lookahead": 0,
         "note_penalty": 0.0,
+        "player": "",
         "stratified": False,
     },
     "sampler": {"replicas": 0},

@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 
 from mage_jax.credit import Credit
+from mage_jax.rollout.contestants import lineup_name
 from mage_jax.rollout.records import MetaEpisode
 from mage_jax.tokens.codec import Codec
 from mage_jax.workdir import storage
@@ -75,6 +76,8 @@ def transcript_line(
             "invalid": turn.invalid,
             "refusal": turn.refusal,
             "cut_off": turn.cut_off,
+            "memory": turn.memory,
+            "by_agent": turn.by_agent,
         }
         for turn in meta.turns
         for prompt, response in [turn.texts(codec)]
@@ -89,10 +92,11 @@ def transcript_line(
             "group": matchup.group,
             "game": matchup.game,
             "opponent": matchup.opponents_name,
+            "switches": {each.first + 1: lineup_name(each.opponents) for each in matchup.switches},
             "seat": matchup.seat,
             "scores": [outcome.score for outcome in meta.outcomes],
             "successes": [outcome.success for outcome in meta.outcomes],
-            "notes": [each.note for each in meta.memory],
+            "notes": meta.notes,
             "turns": turns,
         }
     )

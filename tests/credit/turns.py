@@ -19,4 +19,4 @@ def reflection(episode, **fields):
 def meta_episode(*turns, group=0, opponent="anyone"):
     episodes = range(1, max((turn.episode for turn in turns), default=0) + 1)
     outcomes = tuple(Outcome(sum(t.reward for t in turns if t.episode == n)) for n in episodes)
-    return MetaEpisode(Matchup(group, (Script(opponent),), 0, (), 0, 0), turns, outcomes, ())
+    return MetaEpisode(Matchup(group, (Script(opponent),), 0, (), 0, 0), turns, outcomes)

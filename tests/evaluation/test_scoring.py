@@ -205,8 +205,8 @@ def test_a_sampled_control_never_gets_the_memory_of_its_own_task():
     log = []
     evaluate(dice, (), game=Ladder(), log=log, tasks=2, rollout={"memory": "both"})
     (one, other), controls = log
-    assert one.memory != other.memory
-    assert [control.matchup.memory for control in controls] == [other.memory, one.memory]
+    assert one.memories[2] != other.memories[2]
+    assert [control.matchup.memory for control in controls] == [other.memories[2], one.memories[2]]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

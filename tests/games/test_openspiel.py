@@ -2,7 +2,7 @@ import pyspiel
 import pytest
 
 from mage_jax import Outcome, UserError, View
-from mage_jax.config.settings import PromptSettings, RolloutSettings
+from mage_jax.config.settings import Settings
 from mage_jax.games.checks import check_game
 from mage_jax.games.openspiel.any_game import AnySpielGame
 from mage_jax.games.registry import load_game
@@ -91,7 +91,7 @@ def test_a_simultaneous_move_stays_hidden_until_all_have_moved(name):
 
 def test_a_long_game_is_probed_only_so_far():
     game = AnySpielGame("chess")
-    probed = rehearse(game, Prompter(game, RolloutSettings(), PromptSettings()), 256)
+    probed = rehearse(game, Prompter(game, Settings()), 256)
     assert 500 < len(probed) < 10_000  # All 256 games have about 90,000 turns.
 
 

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from mage_jax.config.settings import PromptSettings, RolloutSettings
+from mage_jax.config.settings import RolloutSettings, Settings
 from mage_jax.errors import UserError
 from mage_jax.games.kuhn import Kuhn
 from mage_jax.messages import Conversation, Message, read_message
 from mage_jax.models import hub
 from mage_jax.models.spec import read_chat
-from mage_jax.rollout.prompts import Prompter
+from mage_jax.rollout.prompts import Prompter, Question
 from mage_jax.rollout.records import Recollection
 from mage_jax.tokens.codec import Codec
 from tests.models.checkpoints import logits_of
@@ -54,15 +54,19 @@ def test_top_tokens_and_logprobs_match_transformers(folder, templated):
 @pytest.mark.parametrize("constrained", [True, False])
 def test_prompts_equal_the_chat_template(codec, templated, constrained):
     prompter, memory = (
-        Prompter(Kuhn(), RolloutSettings(constrained=constrained), PromptSettings()),
+        Prompter(Kuhn(), Settings(rollout=RolloutSettings(constrained=constrained))),
         (),
     )
     for start, note in enumerate(["They fold, so bet.", "Bluff 50% — café\nor not", "call"]):
         episode, wordings = Kuhn().start(start, held_out=False), []
         while (seat := episode.to_move()) is not None:
-            wordings.append(prompter.word("play", episode.view(seat), prompter.new_memory(memory)))
+            wordings.append(
+                prompter.word(Question("play", episode.view(seat)), prompter.new_memory(memory))
+            )
             episode.play(episode.view(seat).actions[start % 2])
-        wordings.append(prompter.word("reflect", episode.view(0), prompter.new_memory(memory)))
+        wordings.append(
+            prompter.word(Question("reflect", episode.view(0)), prompter.new_memory(memory))
+        )
         for wording in wordings:
             text = "".join(block + "\n" for block in wording.blocks())
             assert list(codec.encode_prompt(wording.conversation()).tokens) == templated(text)

@@ -14,7 +14,7 @@ from mage_jax.rollout.records import Matchup, MetaEpisode
 
 def played(step, *scores):
     matchup = Matchup(0, (Snapshot(step),), 0, (), 0, 0)
-    return MetaEpisode(matchup, (), tuple(Outcome(score=score) for score in scores), ())
+    return MetaEpisode(matchup, (), tuple(Outcome(score=score) for score in scores))
 
 
 def test_a_full_population_keeps_its_ends_and_spans_the_run():

@@ -211,7 +211,7 @@ def test_a_forfeit_before_the_agent_has_moved_is_paid_to_no_earlier_turn():
 def test_a_reflection_without_a_remark_stores_an_empty_note_and_is_penalised():
     meta = play(matchup(starts=(0, 0)), in_turn(BET, "They call.", BET), constrained=False)
     assert (meta.turns[1].invalid, meta.turns[1].penalty) == (True, 0.5)
-    assert meta.memory[0].note == ""
+    assert meta.notes[0] == ""
     assert "They call." not in prompts(meta)[2]
 
 
@@ -338,17 +338,17 @@ def test_a_scripted_opponents_draws_are_shared_by_a_group_and_fresh_in_each_epis
 
 def test_a_given_memory_is_shown_and_the_count_of_episodes_goes_on_from_it():
     memory = (Recollection(("They sang.",), "hush"),)
-    meta = play(matchup(starts=(KING_JACK,), memory=memory))
+    meta = play(matchup(starts=(KING_JACK,), memory=memory, elapsed=1))
     assert "Episode 1:\nThey sang.\nYour note: hush\nEpisode 2:\n" in prompts(meta)[0]
     assert [(turn.episode, turn.reward) for turn in meta.turns] == [(2, 10)]
 
 
 @pytest.mark.parametrize("memory", ["history", "reflection", "both", "none"])
 def test_a_memory_that_went_through_json_gives_the_same_prompts(memory):
-    state = play(matchup(), memory=memory).memory
+    state = play(matchup(held_out=True), memory=memory).memories[3]
     stored = json.loads(json.dumps(state))
     one, other = (play(matchup(memory=each), memory=memory) for each in (state, stored))
-    assert len(state) == 2 and one.turns == other.turns and one.memory == other.memory
+    assert len(state) == 2 and one.turns == other.turns
 
 
 def test_a_game_may_run_an_event_loop_of_its_own():

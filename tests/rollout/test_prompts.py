@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from mage_jax import UserError
-from mage_jax.config.settings import PromptSettings, RolloutSettings
+from mage_jax.config.settings import RolloutSettings, Settings
 from mage_jax.models.spec import tiny_chat
 from mage_jax.rollout.prompts import Prompt, Prompter, fit
 from mage_jax.rollout.rehearsal import measure, rehearse
@@ -63,7 +63,7 @@ def test_dropped_memory_is_counted_in_the_metrics():
     ],
 )
 def test_probing_finds_an_impossible_budget(rollout, field):
-    prompter = Prompter(KUHN, rollout, PromptSettings())
+    prompter = Prompter(KUHN, Settings(rollout=rollout))
     with pytest.raises(UserError, match=f"rollout.{field}"):
         measure(rehearse(KUHN, prompter, 8), prompter, CODEC, 3)
 

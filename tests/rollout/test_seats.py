@@ -45,8 +45,8 @@ def test_opponents_remember_through_a_meta_episode_and_no_longer(seat):
 
 def test_each_seat_gets_its_own_contestant():
     game, pairing = load_game("kuhn3", {}), table(Script("folder"), Script("caller"), seat=1)
-    meta = play(pairing, lambda _: say("bet"), game, **ROOMY)
-    assert meta.memory[0].events[1:5] == (
+    meta = play(dataclasses.replace(pairing, held_out=True), lambda _: say("bet"), game, **ROOMY)
+    assert meta.memories[2][0].events[1:5] == (
         "Right checks.",
         "You bet.",
         "Left folds.",
