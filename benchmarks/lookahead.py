@@ -20,10 +20,9 @@ from mage_jax import seeds
 from mage_jax.population.matchmaking import training_matchups
 from mage_jax.rollout.contestants import AGENT
 from mage_jax.rollout.lookahead import HeadStart
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.session.session import open_session
-from mage_jax.tokens.requests import Free, Request, Response
+from mage_jax.tokens.requests import Free, Request, Response, SamplingOptions
 
 _MEDIAN, _SIGMA, _LONGEST = 1200 / 20, 0.7, 8192 // 20
 

@@ -25,13 +25,12 @@ from mage_jax.learning.learner import Learner
 from mage_jax.learning.update import rates_at
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import pretrained_spec
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.session.run import open_run
 from mage_jax.session.session import open_session
 from mage_jax.session.weights import ModelWeights
 from mage_jax.tokens.codec import Codec
-from mage_jax.tokens.requests import Drawn, Free, Request, Response
+from mage_jax.tokens.requests import Drawn, Free, Request, Response, SamplingOptions
 from mage_jax.tracking import update_flops
 from mage_jax.workdir.layout import Workdir
 

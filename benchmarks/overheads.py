@@ -18,11 +18,10 @@ import time
 import mage_jax
 from mage_jax import training
 from mage_jax.forest import Forest
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.session.run import open_run
 from mage_jax.session.session import open_session
-from mage_jax.tokens.requests import Free, Request
+from mage_jax.tokens.requests import Free, Request, SamplingOptions
 
 _COMMAND = (sys.executable, "-m", "mage_jax")
 

@@ -2,21 +2,35 @@
 
     mage-jax train --config=cafe_tiny --workdir=runs/cafe_tiny
 
-Its warm start writes down the latest wish alone, which can never score above 5/8. Only reward can
-teach it to keep an older one too. It needs two CPU cores and no download; docs/memory.md has the
-scores.
+Its note has a word for each topic. The warm start teaches it to write the latest wish and to guess
+the other, which can never score above 5/8. Only reward can teach it to keep the older wish. It
+needs two CPU cores and no download; docs/memory.md has the scores.
 """
 
 from ml_collections import ConfigDict
 
 import mage_jax
+from mage_jax.games import cafe
 
 
 def get_config() -> ConfigDict:
     config = mage_jax.get_config("tiny")
     config.game.name = "cafe"
-    config.rollout.update(memory="notepad", note_tokens=3)
-    config.prompts.update(rules="{rules}", heading="", reflection="Write your note.")
-    config.credit.update(objective="cumulative", per_episode_baselines=True, step_weight=8.0)
+    config.rollout.update(memory="notepad", note_tokens=2, groups=32, group_size=8)
+    drinks, snacks = cafe.MENU["drink"], cafe.MENU["snack"]
+    config.rollout.note_words = (
+        *(f"{each}. " for each in drinks),
+        *(f"{each}." for each in snacks),
+    )
+    config.prompts.update(rules="", heading="", reflection="Write your note.")
+    config.warm_start.update(steps=100, batch=16)
+
+    config.credit.update(objective="cumulative", per_episode_baselines=True)
+    # A note has no episode signal, so for it the episode advantage is only noise.
+    config.credit.step_weight = 4.0
+    # An entropy bonus would scramble the notes before they are read. A KL keeps them.
+    config.loss.update(entropy_weight=0.0, kl_weight=0.2)
+    config.optimizer.final_rate_share = 0.3
+    config.learner.minibatch_turns = 320
     config.eval.tasks = 1024
     return config

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mage_jax.config.validation import default_config
     from mage_jax.credit import AdvantageFunction, Turns
     from mage_jax.evaluation import evaluate
+    from mage_jax.games.chat.task import Chat, ChatTask
     from mage_jax.games.checks import check_game
     from mage_jax.learning.loss import SampledTokens, TokenLoss
     from mage_jax.rollout.memory import Memory
@@ -34,6 +35,8 @@ __all__ = [
     "AdaptiveOpponent",
     "AdvantageFunction",
     "Callback",
+    "Chat",
+    "ChatTask",
     "Episode",
     "Game",
     "IllegalAction",
@@ -59,6 +62,8 @@ __all__ = [
 _MODULES = {
     "AdvantageFunction": "credit",
     "Callback": "training",
+    "Chat": "games.chat.task",
+    "ChatTask": "games.chat.task",
     "Memory": "rollout.memory",
     "Prompt": "rollout.prompts",
     "SampledTokens": "learning.loss",

@@ -1,36 +1,24 @@
 """A trained agent to call from your own code."""
 
-import dataclasses
 import functools
 import itertools
 import os
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from mage_jax import seeds
-from mage_jax.config import mixture
-from mage_jax.config.settings import Settings
-from mage_jax.config.validation import freeze
 from mage_jax.errors import UserError
+from mage_jax.games.chat.task import Messages
 from mage_jax.games.protocol import Game, View
-from mage_jax.games.registry import load_game
-from mage_jax.models.hub import read_json
-from mage_jax.rollout.contestants import AGENT, parse_player
-from mage_jax.rollout.models import model_of
+from mage_jax.messages import Constraints, Conversation, narrate, read_choices, read_messages
 from mage_jax.rollout.players import ModelPlayer
-from mage_jax.rollout.prompts import Prompter
-from mage_jax.rollout.records import Draws, MemoryState
+from mage_jax.rollout.records import MemoryState
 from mage_jax.rollout.rehearsal import rehearse
-from mage_jax.session import consent, fingerprints
+from mage_jax.session.persona import Persona, take_feedback
 from mage_jax.session.session import LocalRunner, Session, open_session
+from mage_jax.tools import read_tools
 
 _REHEARSED_EPISODES = 8
-
-
-class _Rules(NamedTuple):
-    """What a run recorded of its game. With the wording spelt out, its seats no longer matter."""
-
-    rules: str
-    seats: int = 1
 
 
 class Agent:
@@ -40,17 +28,16 @@ class Agent:
     """
 
     def __init__(self, session: Session, step: int | None, trust_code: bool) -> None:
-        self._session, self._trust_code = session, trust_code
-        self._prompter = self._recorded_prompter()
+        self._session = session
+        self._persona = Persona(session, trust_code)
+        self._prompter = self._persona.prompter
         self._runner = LocalRunner(session, step)
         self._calls = itertools.count()
 
-    @functools.cached_property
+    @property
     def game(self) -> Game:
         """The game that it was trained on; with a mixture, the main one."""
-        settings = mixture.only(self._session.settings, mixture.MAIN)
-        self._check_consent(settings, "games")
-        return load_game(settings.game.name, settings.game.options)
+        return self._persona.game
 
     def act(self, view: View, memory: MemoryState = ()) -> str | None:
         """The action for `view`. In free text it may be illegal, or None if none was tagged."""
@@ -64,6 +51,24 @@ class Agent:
         self._runner.finish(player.remember(view))
         return player.memory.save()
 
+    def chat(
+        self,
+        messages: Messages,
+        tools: Iterable[Any] = (),
+        memory: MemoryState = (),
+        choices: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """The next assistant message, as `Chat.reply` gives it. Any calls are yours to run."""
+        schemas = tuple(tool.schema for tool in read_tools(tools))
+        conversation = Conversation(read_messages(messages), schemas)
+        answering = self._player(memory).answer(conversation, Constraints(read_choices(choices)))
+        return self._runner.finish(answering).message.to_openai()
+
+    def feedback(self, messages: Messages, feedback: str, memory: MemoryState = ()) -> MemoryState:
+        """`memory` once it has taken in the finished conversation `messages`, and `feedback`."""
+        events = narrate(read_messages(messages))
+        return self._runner.finish(take_feedback(self._player(memory), events, feedback))
+
     @functools.cached_property
     def _is_open(self) -> bool:
         """Whether a seat can be to move with no action listed, unless the game is not to hand."""
@@ -74,35 +79,9 @@ class Agent:
         turns = rehearse(game, self._prompter, _REHEARSED_EPISODES)
         return any(turn.kind == "play" and not turn.view.actions for turn in turns)
 
-    def _recorded_prompter(self) -> Prompter:
-        session, workdir = self._session, self._session.workdir
-        assert workdir
-        settings = session.settings.with_prompt_tokens(session.sizes.longest_prompt)
-        self._check_consent(settings, "prompts")
-        if consent.named_code(settings, ["prompts"]):
-            fingerprints.list_changes(workdir)
-        if not workdir.prompts.exists():  # The earliest runs of format 1 recorded no wording.
-            return Prompter(self.game, settings)
-        recorded = read_json(workdir.prompts)
-        wording = freeze({"prompts": recorded["templates"]}).prompts
-        wording = dataclasses.replace(wording, builder=settings.prompts.builder)
-        return Prompter(_Rules(recorded["rules"]), dataclasses.replace(settings, prompts=wording))
-
-    def _check_consent(self, settings: Settings, part: consent.Part) -> None:
-        if not self._trust_code:
-            consent.check(consent.named_code(settings, [part]))
-
     def _player(self, memory: MemoryState) -> ModelPlayer:
-        prompter, codec, settings = self._prompter, self._session.codec, self._session.settings
-        actor = parse_player(settings.rollout.player)
-        return ModelPlayer(
-            model=model_of(AGENT, settings.api, codec, prompter.limit),
-            actor=model_of(actor, settings.api, codec, prompter.limit) if actor else None,
-            memory=prompter.new_memory(memory),
-            prompter=prompter,
-            codec=codec,
-            draws=Draws(seeds.derive(settings.seed, "agent", next(self._calls))),
-        )
+        seed = seeds.derive(self._session.settings.seed, "agent", next(self._calls))
+        return self._persona.player(memory, seed)
 
 
 def load_agent(
@@ -115,4 +94,4 @@ def load_agent(
       step: The checkpoint or snapshot to load, rather than the newest checkpoint.
       trust_code: Whether to run code that the run names, and that you never have.
     """
-    return Agent(open_session(None, workdir, "serve"), step, trust_code)
+    return Agent(open_session(None, workdir, "call"), step, trust_code)

@@ -12,6 +12,10 @@ class UserError(Exception):
     """A mistake that the user can fix. The command exits 2."""
 
 
+class PromptTooLong(UserError):
+    """A prompt that is over its limit even with all left out that can be."""
+
+
 class RunError(Exception):
     """A run that could not go on, such as one whose game crashed. The command exits 1."""
 

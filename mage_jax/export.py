@@ -39,7 +39,7 @@ def export(
 
     The weights stay float32: rounding them to bfloat16 would erase much of a small update.
     """
-    target, session = _check_target(to), open_session(None, workdir, "serve")
+    target, session = _check_target(to), open_session(None, workdir, "call")
     settings = session.settings
     if adapter and not settings.model.lora_rank:
         raise UserError(f"{workdir} trains every weight, so leave out --adapter.")
@@ -153,6 +153,7 @@ def _write_text_files(folder: Path, session: Session) -> None:
 def _switch_thinking_off(folder: Path) -> None:
     """Has the chat template in `folder` prompt as training did, unless it is told otherwise."""
     file = folder / "chat_template.jinja"
+    template: Any
     if file.exists():
         template = file.read_text(encoding="utf-8")
     else:

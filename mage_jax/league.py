@@ -24,11 +24,10 @@ from mage_jax.population.pool import fixed_part, parse_pool
 from mage_jax.rollout.contestants import AGENT, MIRROR, Contestant, Endpoint, Script, Snapshot
 from mage_jax.rollout.models import SampledModel
 from mage_jax.rollout.prompts import Question
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.scores.trials import make_trials
 from mage_jax.session.runner import RolloutRunner
 from mage_jax.session.session import Session, open_session
-from mage_jax.tokens.requests import Choice, Request
+from mage_jax.tokens.requests import Choice, Request, SamplingOptions
 
 _NORMAL_95 = 1.96
 

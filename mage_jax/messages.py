@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from mage_jax.errors import UserError
 
@@ -55,6 +56,41 @@ class Message:
             name=self.name,
         )
 
+    def to_openai(self) -> dict[str, Any]:
+        """The message as OpenAI's protocol has it, with each call's arguments as text."""
+        stored = self.to_json()
+        for call, entry in zip(self.tool_calls, stored.get("tool_calls", ()), strict=True):
+            entry["function"]["arguments"] = call.arguments
+        return stored
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraints:
+    """What a caller asks of one reply.
+
+    Attributes:
+      choices: If given, the texts of which it is one.
+      required: If given, the names of the tools of which it must call one.
+      stop: It ends before the first of these texts.
+      limit: Its most tokens, or 0 for the run's own limit.
+    """
+
+    choices: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
+    single_call: bool = False
+    stop: tuple[str, ...] = ()
+    limit: int = 0
+
+
+class Answer(NamedTuple):
+    """A model's `message`. `fault` says why a call in it could not be read, and is left as text."""
+
+    message: Message
+    fault: str = ""
+    cut_off: bool = False
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+
 
 @dataclasses.dataclass(frozen=True)
 class Conversation:
@@ -68,6 +104,59 @@ class Conversation:
         """One message of the user, after any system prompt."""
         user = Message("user", parts)
         return cls((Message("system", (system,)), user) if system else (user,))
+
+    def opened_with(self, parts: tuple[str, ...], system: str = "") -> "Conversation":
+        """The conversation with `parts` before all that is said, and `system` if it has none.
+
+        They go after the system prompt and the tools, which all users then share as a prefix.
+        """
+        messages = list(self.messages)
+        if system and messages[0].role != "system":
+            messages.insert(0, Message("system", (system,)))
+        at = next((at for at, each in enumerate(messages) if each.role != "system"), len(messages))
+        if parts and at < len(messages) and messages[at].role == "user":
+            messages[at] = dataclasses.replace(messages[at], parts=parts + messages[at].parts)
+        elif parts:
+            messages.insert(at, Message("user", parts))
+        return Conversation(tuple(messages), self.tools)
+
+
+def narrate(*exchanges: Sequence[Message]) -> tuple[str, ...]:
+    """The events of an episode, as its agent is to remember them, from each call and its reply.
+
+    What a call repeats of an earlier one is told once. System prompts and reasoning are left out.
+    """
+    told = dict.fromkeys(each for exchange in exchanges for each in tell(exchange))
+    return tuple(event for _, events in told for event in events)
+
+
+def tell(exchange: Sequence[Message]) -> list[tuple[int, tuple[str, ...]]]:
+    """The place and the events of each message."""
+    return [(at, tuple(_events_of(message))) for at, message in enumerate(exchange)]
+
+
+def _events_of(message: Message) -> Iterator[str]:
+    """Further lines are set in, so that nobody's text can pass for another's."""
+    speaker = {"user": "User", "assistant": "You", "tool": "Result"}.get(message.role)
+    if speaker and (text := message.text.strip()):
+        yield f"{speaker}: " + "\n  ".join(text.splitlines())
+    for call in message.tool_calls:
+        yield f"You called {' '.join(call.name.split())} with {call.arguments}"
+
+
+def read_messages(stored: Any) -> tuple[Message, ...]:
+    """A conversation that a model is to go on with."""
+    if not isinstance(stored, list | tuple) or not stored:
+        raise UserError(f"The messages are a list with at least one, not {stored!r:.60}.")
+    return tuple(map(read_message, stored))
+
+
+def read_choices(stored: Any) -> tuple[str, ...]:
+    """The texts among which a reply is to choose."""
+    is_list = isinstance(stored, Sequence) and not isinstance(stored, str)
+    if not (is_list and all(isinstance(each, str) and each for each in stored)):
+        raise UserError(f"The choices are a list of texts, not {stored!r:.60}.")
+    return tuple(dict.fromkeys(stored))
 
 
 def read_message(stored: Any) -> Message:
@@ -87,7 +176,7 @@ def read_message(stored: Any) -> Message:
         role=role,
         parts=(read_content(stored.get("content")),),
         reasoning=_read_reasoning(stored),
-        tool_calls=tuple(map(_read_call, calls)),
+        tool_calls=tuple(map(read_call, calls)),
         tool_call_id=_text(stored, "tool_call_id"),
         name=_text(stored, "name"),
     )
@@ -123,7 +212,7 @@ def _read_reasoning(stored: dict[str, Any]) -> str:
     return read_content(in_field) or "\n\n".join(in_parts)
 
 
-def _read_call(stored: Any) -> ToolCall:
+def read_call(stored: Any) -> ToolCall:
     function = stored.get("function", stored) if isinstance(stored, dict) else None
     if not isinstance(function, dict) or not _text(function, "name"):
         raise UserError(f'A tool call has a "name" and "arguments", unlike {stored!r:.60}.')

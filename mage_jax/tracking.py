@@ -37,6 +37,7 @@ _HEALTH = {
     "grad_norm": "gradient",
     "logprob_gap": "log-prob gap",
     "invalid_share": "invalid",
+    "unfinished_share": "unfinished",
     "opponent_invalid_share": "opponents invalid",
 }
 
@@ -68,6 +69,8 @@ def score_metrics(played: Sequence[MetaEpisode]) -> dict[str, float]:
         series[f"{game}total_score"].append(sum(scores))
         for opponent, against in meta.scores_by_opponent().items():
             series[f"{game}opponent/{opponent.name}"] += against
+        for name, value in meta.own_metrics():
+            series[game + name].append(value)
         for number in reported_episodes(len(meta.matchup.starts)):
             if number <= len(scores):
                 series[f"{game}score/episode_{number}"].append(scores[number - 1])

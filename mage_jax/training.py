@@ -22,10 +22,10 @@ from mage_jax.population.matchmaking import training_matchups
 from mage_jax.population.pool import named_opponents, other_player
 from mage_jax.rollout.contestants import AGENT, MIRROR
 from mage_jax.rollout.records import Matchup, MetaEpisode
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.scores.results import Evaluation
 from mage_jax.session.run import TrainingRun, open_run
 from mage_jax.session.session import open_session
+from mage_jax.tokens.requests import SamplingOptions
 
 _LOG = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ from mage_jax.session.settings import load_games, with_rates
 from tests.commands import SMALL, assert_same_run, call, only_devices, read_lines, train
 
 ROOT = Path(__file__).parents[1]
+SLOW = pytest.mark.slow
 OPEN = ("rollout.prompt_tokens=0", "rollout.response_tokens=0", "learner.row_tokens=0")
 FEW = ("steps=1", "rollout.groups=2", "rollout.group_size=2", "eval.tasks=2")
 SMOL = ("model.source=HuggingFaceTB/SmolLM2-135M-Instruct", "model.lora_rank=8")
@@ -30,10 +31,8 @@ def flags(*fields):
     return [f"--config.{field}" for field in fields]
 
 
-@pytest.mark.parametrize(
-    "model", [(), pytest.param(SMOL, marks=pytest.mark.slow)], ids=["tiny", "smol"]
-)
-@pytest.mark.parametrize("game", GAMES)
+@pytest.mark.parametrize("model", [(), pytest.param(SMOL, marks=SLOW)], ids=["tiny", "smol"])
+@pytest.mark.parametrize("game", ["own", *(pytest.param(n, marks=SLOW) for n in list(GAMES)[1:])])
 def test_a_game_trains_with_only_its_name_given(tmp_path, game, model):
     if game != "own":
         pytest.importorskip(game)
@@ -42,6 +41,7 @@ def test_a_game_trains_with_only_its_name_given(tmp_path, game, model):
     assert row["memory_dropped_share"] == 0 and row["logprob_gap"] < 1e-3 and row["turns"]
 
 
+@SLOW
 def test_the_default_config_trains_against_random_at_a_rate_that_suits_it(tmp_path):
     config = mage_jax.default_config()
     config.steps, config.eval.tasks = 1, 2
@@ -67,6 +67,7 @@ def test_learning_rates_go_by_what_is_trained_and_a_run_keeps_its_own(fields, ra
         assert (each.optimizer.learning_rate, each.warm_start.learning_rate) == rates
 
 
+@SLOW
 def test_a_run_of_three_episodes_is_evaluated_with_thirty_and_a_limit_still_holds(tmp_path):
     def dropped(*limit):
         fields = flags("eval.episodes=30", "eval.tasks=2", *limit)
@@ -86,6 +87,7 @@ def test_a_row_that_the_user_limits_drops_memory_in_training_alone_and_says_so(t
     assert not any(row["memory_dropped_share"] for row in evaluation["rows"])
 
 
+@SLOW
 def test_play_that_outgrows_the_estimate_is_the_same_and_resumes_bit_for_bit(tmp_path, monkeypatch):
     def prompts(name):
         lines = read_lines(tmp_path / name / "transcripts/step_000001_host_000.jsonl")

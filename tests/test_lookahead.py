@@ -9,8 +9,8 @@ import pytest
 from benchmarks import lookahead as benchmark
 from mage_jax.rollout import lookahead
 from mage_jax.rollout.models import ChatResponse
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
+from mage_jax.tokens.requests import SamplingOptions
 from tests import toy
 from tests.commands import assert_same_run, read_lines, train, untimed_metrics
 from tests.rollout.scripts import Rounds, dice, matchup, play

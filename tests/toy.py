@@ -16,10 +16,18 @@ from mage_jax.models.architecture import Architecture
 from mage_jax.models.decoder import Decoder
 from mage_jax.rollout.records import Turn
 from mage_jax.sampling.cache import SamplerShapes
-from mage_jax.sampling.programs import SamplerSpec, SamplingOptions
+from mage_jax.sampling.programs import SamplerSpec
 from mage_jax.sampling.sampler import Sampler, choose_backend
 from mage_jax.tokens.codec import Codec
-from mage_jax.tokens.requests import Choice, Drawn, Free, Request, Response, allowed_tokens
+from mage_jax.tokens.requests import (
+    Choice,
+    Drawn,
+    Free,
+    Request,
+    Response,
+    SamplingOptions,
+    allowed_tokens,
+)
 from mage_jax.tokens.template import ChatFormat
 
 ARCHITECTURE = Architecture(

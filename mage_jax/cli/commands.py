@@ -3,18 +3,21 @@
 import contextlib
 import json
 import re
+import shlex
 from argparse import Namespace
 from typing import Any
 
 import rich
 from ml_collections import ConfigDict
 
+from mage_jax import paths
 from mage_jax.config import mixture
 from mage_jax.config.inputs import get_config, override, read_wording
 from mage_jax.config.settings import Settings
 from mage_jax.config.validation import default_config, freeze, to_config
 from mage_jax.errors import RunError, UserError
 from mage_jax.user_code import printing_to_stderr
+from mage_jax.web import require_server
 
 _ONE_GAME = ("prompts", "league", "play")
 
@@ -29,6 +32,37 @@ def run_train(flags: Namespace) -> None:
         evaluation = train(config, flags.workdir)
     if hosts.is_leader():
         rich.print(evaluation)
+
+
+def run_sweep(flags: Namespace) -> None:
+    from mage_jax.sweep import grid, runs
+
+    if flags.parallel is not None and flags.parallel < 1:
+        raise UserError("--parallel must be at least 1.")
+    if not flags.workdir or paths.is_url(flags.workdir):
+        raise UserError("A sweep's --workdir is a folder on a disk.")
+    folder = paths.local(flags.workdir).resolve()
+    if (folder / "config.json").exists():
+        raise UserError(f"{folder} holds a run. Give the sweep a folder of its own.")
+    every = grid.combinations(flags.config, flags.overrides, flags.vary, str(folder))
+    if waiting := runs.unfinished(every):
+        (logs := folder / "logs").mkdir(parents=True, exist_ok=True)
+        if flags.slurm is not None:
+            runs.submit(waiting, flags.parallel or 0, logs, flags.slurm)
+            return
+        runs.run_here(waiting, flags.parallel or 1, logs)
+    print(f"All {len(every)} runs have finished. Next: mage-jax compare {shlex.quote(str(folder))}")
+
+
+def run_compare(flags: Namespace) -> None:
+    from mage_jax.report import comparison, tables
+
+    choices = {name: getattr(flags, name) for name in ("baseline", "measure", "opponent", "game")}
+    compared = comparison.compare(flags.folders, **choices)
+    for form in tables.FORMS:
+        if file := getattr(flags, form):
+            tables.write_table(compared, form, file)
+    _print(compared if flags.json else tables.as_rich(compared), flags)
 
 
 def run_eval(flags: Namespace) -> None:
@@ -80,6 +114,15 @@ def run_export(flags: Namespace) -> None:
     from mage_jax.export import export
 
     print(export(flags.workdir, flags.to, flags.step, flags.adapter, flags.trust_code))
+
+
+def run_serve(flags: Namespace) -> None:
+    require_server()
+    config = _config(flags)
+    from mage_jax.serving.server import serve
+
+    options = {name: getattr(flags, name) for name in ("host", "port", "memory", "step", "policy")}
+    serve(flags.workdir, config, **options, trust_code=flags.trust_code)
 
 
 def run_plan(flags: Namespace) -> None:
@@ -169,7 +212,8 @@ def _check_consent(settings: Settings, flags: Namespace) -> None:
     """Raises unless the user has named all the code that would run, earlier or in these flags."""
     from mage_jax.session import consent
 
-    parts = consent.TRAINING if flags.command == "train" else consent.PLAYING
+    by_command = {"train": consent.TRAINING, "serve": consent.SERVING}
+    parts = by_command.get(flags.command, consent.PLAYING)
     values = flags.overrides.values()
     typed = {*values, *(part.strip() for value in values for part in re.split("[,='\"]", value))}
     consent.check(name for name in consent.named_code(settings, parts) if name not in typed)

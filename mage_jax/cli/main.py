@@ -24,7 +24,7 @@ _OUT_OF_MEMORY = (
 )
 _OVERRIDE = "--config."
 _OVERRIDE_HELP = "Override a config field with --config.SECTION.FIELD=VALUE."
-_WITHOUT_CONFIG = ("report", "export")
+_WITHOUT_CONFIG = ("report", "compare", "export")
 
 
 def main() -> NoReturn:
@@ -138,6 +138,36 @@ def _make_parser() -> argparse.ArgumentParser:
     train.add_argument("--workdir", required=True, help=workdir)
     _add_hosts(train)
 
+    sweep = command("sweep", "Train each combination of some values. The same command resumes.")
+    sweep.add_argument("--config", help=config)
+    sweep.add_argument("--workdir", required=True, help="gets a folder for each run")
+    sweep.add_argument(
+        "--vary",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="FIELD=A,B",
+        help="a config field and its values, such as seed=0,1,2; or config=A,B",
+    )
+    sweep.add_argument("--parallel", type=int, metavar="N", help="runs at once, on equal shares")
+    sweep.add_argument(
+        "--slurm",
+        nargs="?",
+        const="",
+        metavar="OPTIONS",
+        help="submit a Slurm array, as in --slurm='--gpus=1 --time=60'",
+    )
+
+    compare = command("compare", "Print one table of runs, with intervals over their seeds.")
+    compare.add_argument("folders", nargs="+", metavar="DIR", help="a run, or a folder of runs")
+    compare.add_argument("--baseline", help="the variant to subtract (default: the first)")
+    compare.add_argument("--measure", help="an episode's number, or mean (default: the last)")
+    compare.add_argument("--opponent", default="all", help="the scores against this one alone")
+    compare.add_argument("--game", default="", metavar="LABEL", help="a game of game.mixture")
+    for form in ("csv", "markdown", "latex"):
+        compare.add_argument(f"--{form}", metavar="FILE", help="also write the table in this form")
+    compare.add_argument("--json", action="store_true", help=as_json)
+
     score = command("eval", "Score a run, an untrained model or a scripted policy.")
     score.add_argument("--workdir", help=f"{workdir}; without it, the model is untrained")
     score.add_argument("--config", help=f"{config} (default: the run's own)")
@@ -189,7 +219,18 @@ def _make_parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
     export.add_argument("--adapter", action="store_true", help="keep LoRA as a PEFT adapter")
 
-    for each in (train, score, prompts, league, play, export):
+    serve = command("serve", "Serve the agent by OpenAI's protocol, with a memory for each user.")
+    serve.add_argument("--workdir", required=True, help=workdir)
+    serve.add_argument("--host", default="127.0.0.1", help="any other needs MAGE_JAX_API_KEY")
+    serve.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
+    serve.add_argument(
+        "--memory", metavar="FILE", help="the users' SQLite file (default: one in the workdir)"
+    )
+    whose = serve.add_mutually_exclusive_group()
+    whose.add_argument("--step", type=int, help="a checkpoint or snapshot (default: the newest)")
+    whose.add_argument("--policy", help="api:MODEL, to leave the model to OPENAI_BASE_URL")
+
+    for each in (train, score, prompts, league, play, export, serve):
         each.add_argument(
             "--trust-code",
             action="store_true",

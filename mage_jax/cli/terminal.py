@@ -10,10 +10,11 @@ from rich.console import Console
 
 from mage_jax import seeds
 from mage_jax.errors import UserError, printable
-from mage_jax.games.episodes import Move, Player, at_once
+from mage_jax.games.episodes import Move, Player
 from mage_jax.games.protocol import Episode, Outcome, View
 from mage_jax.population.matchmaking import demonstration_matchups, draw_switches, episode_starts
 from mage_jax.population.pool import draw_lineups, fixed_part, parse_pool
+from mage_jax.rollout.chat_episodes import runner_for
 from mage_jax.rollout.contestants import (
     PERSON,
     SNAPSHOTS,
@@ -22,8 +23,9 @@ from mage_jax.rollout.contestants import (
     parse_contestant,
     parse_player,
 )
+from mage_jax.rollout.endpoints import Endpoints
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
-from mage_jax.rollout.models import as_message
+from mage_jax.rollout.models import as_message, drive
 from mage_jax.rollout.players import ModelPlayer
 from mage_jax.rollout.records import Matchup, Turn
 from mage_jax.rollout.replies import spell_as_listed
@@ -90,9 +92,10 @@ def play(
 def print_prompts(workdir: str | None, config: ConfigDict) -> None:
     """Prints each turn of a meta-episode of random actions and scripted notes, with no weights."""
     session = open_session(config, workdir)
-    runner = MetaEpisodeRunner(session.game, session.limited_settings, session.codec)
+    runner = runner_for(session.game, session.limited_settings, session.codec)
+    matchup = demonstration_matchups(session.games, 1)[0]
     with printing_to_stderr():
-        meta = at_once(runner.play(demonstration_matchups(session.games, 1)[0]))
+        meta = drive(runner.play(matchup), Endpoints(session.settings.api).call)
     for turn in meta.turns:
         what = "The reflection before" if turn.kind == "reflect" else "A turn of"
         prompt, reply = map(printable, turn.texts(session.codec))

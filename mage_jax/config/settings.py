@@ -196,7 +196,9 @@ class RolloutSettings:
     note_characters: int = setting(2000, "A note is cut to this length.", least=1)
     invalid_penalty: float = setting(0.5, "For a response without a usable tag.", least=0)
     length_penalty: float = setting(
-        0.0, "At the response limit; it rises from 0 at half of the limit.", least=0
+        0.0,
+        "At the limit of free text or of a notepad's note; it rises from 0 at half of that.",
+        least=0,
     )
 
     @property

@@ -20,7 +20,8 @@ from mage_jax.rollout.memory import load_design
 from mage_jax.rollout.replies import Tagged, reply_format
 from mage_jax.sampling import programs
 from mage_jax.sampling.cache import Queries
-from mage_jax.sampling.programs import SamplerSpec, SamplingOptions
+from mage_jax.sampling.programs import SamplerSpec
+from mage_jax.tokens.requests import SamplingOptions
 
 _CHOICE_WIDTH = 16
 # The makers' GB/s and dense bfloat16 TFLOP/s, by part of the device's name. The first match counts.

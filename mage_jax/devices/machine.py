@@ -1,6 +1,7 @@
 """What is found out about this machine, and set on it, before JAX starts."""
 
 import ctypes
+import os
 import platform
 from pathlib import Path
 
@@ -13,6 +14,12 @@ def has_tpu() -> bool:
 
 def has_gpu() -> bool:
     return Path("/dev/nvidiactl").exists()
+
+
+def gpus() -> list[str]:
+    """Those that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    every = ",".join(str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*")))
+    return list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")))
 
 
 def keep_freed_memory() -> None:

@@ -25,11 +25,10 @@ from mage_jax.learning.update import Rates
 from mage_jax.models import sharding
 from mage_jax.models.hub import ModelFiles
 from mage_jax.models.spec import tiny_chat
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.session.weights import ModelWeights
 from mage_jax.tokens.codec import Codec
-from mage_jax.tokens.requests import Free, Request
+from mage_jax.tokens.requests import Free, Request, SamplingOptions
 from mage_jax.tracking import update_flops
 from mage_jax.workdir import storage
 from mage_jax.workdir.checkpoints import CheckpointStore

@@ -1,6 +1,7 @@
 """A guest has lasting, hidden wishes, and each visit asks for one. A memory must keep them all."""
 
 import copy
+import itertools
 from collections.abc import Mapping, Sequence
 
 from mage_jax import seeds
@@ -16,7 +17,7 @@ from mage_jax.games.protocol import (
 from mage_jax.games.tasks import check_integer
 
 _CHOICES = 4
-_MENU = {
+MENU = {
     "drink": ("tea", "coffee", "milk", "juice"),
     "snack": ("cake", "bread", "cheese", "nuts"),
     "fruit": ("apple", "banana", "melon", "peach"),
@@ -31,10 +32,11 @@ class Cafe(Game):
     """The guest has one of four wishes on each of `facts` topics. The right one pays 1."""
 
     max_turns = 1
-    rules = "You serve the same guest every day. Give them what they want."
 
     def __init__(self, facts: int = 2) -> None:
         self.facts = check_integer("facts", facts, 1, _MOST_FACTS)
+        menu = (f"A {topic} is one of: {', '.join(each)}." for topic, each in MENU.items())
+        self.rules = "\n".join(["Serve the guest what they want.", *itertools.islice(menu, facts)])
         self._guest = 0
 
     def with_task(self, seed: int, held_out: bool) -> "Cafe":
@@ -48,7 +50,15 @@ class Cafe(Game):
         return Visit(topic, choices, choices[int(seeds.uniform(self._guest, fact) * _CHOICES)])
 
     def notes(self, view: View) -> Mapping[str, str]:
-        return {"wish": view.events[-1].removeprefix("The guest wanted ")}
+        """Each has a word for every topic: the wish that was just heard, or else a guess."""
+        wish = view.events[-1].removeprefix("The guest wanted ").removesuffix(".")
+        menu = list(MENU.values())[: self.facts]
+        return {
+            f"guess_{guess + 1}": " ".join(
+                f"{wish if wish in each else each[guess]}." for each in menu
+            )
+            for guess in range(_CHOICES)
+        }
 
     def yardsticks(
         self, pool: Sequence[tuple[Opponent, float]], episodes: int, redeal: bool
@@ -61,8 +71,8 @@ class Cafe(Game):
 
 def _topic(fact: int) -> tuple[str, tuple[str, ...]]:
     """Beyond the menu, it starts again with "drink 2"."""
-    lap, place = divmod(fact, len(_MENU))
-    topic, choices = list(_MENU.items())[place]
+    lap, place = divmod(fact, len(MENU))
+    topic, choices = list(MENU.items())[place]
     return f"{topic} {lap + 1}" if lap else topic, choices
 
 
@@ -78,8 +88,7 @@ class Visit(Episode):
         order = f"The guest asks for a {self._topic}."
         if self._served:
             return View((order, f"The guest wanted {self._wish}."), "", (), "over")
-        *others, last = self._choices
-        return View((order,), f"Serve {', '.join(others)} or {last}?", self._choices, self._topic)
+        return View((order,), "", self._choices, self._topic)
 
     def play(self, action: str) -> None:
         if action not in self._choices:

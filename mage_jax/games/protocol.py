@@ -54,6 +54,13 @@ class View:
             object.__setattr__(self, "anchor", str(self.anchor))
 
 
+def with_feedback(view: View, feedback: str) -> View:
+    """The last `view` of an episode, with any `feedback` as its final event."""
+    if not feedback.strip():
+        return view
+    return dataclasses.replace(view, events=(*view.events, f"Feedback: {feedback.strip()}"))
+
+
 @dataclasses.dataclass(frozen=True)  # With slots, it would be several times slower to pickle.
 class Outcome:
     """One seat's totals for an episode so far.
@@ -62,11 +69,15 @@ class Outcome:
       reward: What training maximises. A turn is paid the change in it.
       score: What evaluation reports, in the game's own units.
       success: Whether the seat has won or solved the task.
+      feedback: What the seat is told once the episode is over, for its memory.
+      metrics: Numbers of your own, whose means reach the logs and the report.
     """
 
     reward: float = 0.0
     score: float = 0.0
     success: bool = False
+    feedback: str = ""
+    metrics: Mapping[str, float] | None = dataclasses.field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         """Turns NumPy's numbers into Python's, which JSON can hold."""
@@ -76,6 +87,16 @@ class Outcome:
                 object.__setattr__(self, name, float(number))
         if type(self.success) is not bool:
             object.__setattr__(self, "success", bool(self.success))
+        if type(self.feedback) is not str:
+            raise UserError(f"An outcome's feedback is text, not {self.feedback!r:.60}.")
+        if self.metrics is not None:
+            try:
+                metrics = {str(name): float(value) for name, value in self.metrics.items()}
+            except (AttributeError, TypeError, ValueError) as error:
+                raise UserError(
+                    f"An outcome's metrics are numbers by name, not {self.metrics!r:.60}."
+                ) from error
+            object.__setattr__(self, "metrics", metrics)
 
 
 class Episode(abc.ABC):

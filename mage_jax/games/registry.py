@@ -11,6 +11,8 @@ from typing import Any
 from mage_jax import paths
 from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError, unknown
+from mage_jax.games.chat.task import ChatTask
+from mage_jax.games.chat.task_set import TaskSet
 from mage_jax.games.protocol import Episode, Game, Opponent
 from mage_jax.user_code import forget_edited, import_object, printing_to_stderr
 
@@ -32,6 +34,7 @@ BUILT_IN = {
     "webshop": "mage_jax.games.webshop.game:WebShop",
     "textarena": "mage_jax.games.adapters.textarena:TextArenaGame",
     "gymnasium": "mage_jax.games.adapters.gymnasium:GymnasiumGame",
+    "openenv": "mage_jax.games.adapters.openenv:OpenEnvTask",
 }
 ADAPTERS = ("textarena", "gymnasium")  # These run code that is not ours.
 _PATH_OPTIONS = ("data", "levels", "evaluation_levels")  # In built-in games, these name files.
@@ -57,7 +60,18 @@ def load_game(name: str, options: Mapping[str, Any]) -> Game:
     if name not in BUILT_IN and ":" not in name:
         raise unknown("game", name, BUILT_IN)
     forget_edited()
-    game_class = _import_class(BUILT_IN.get(name, name), Game)
+    game_class = _import_class(BUILT_IN.get(name, name), Game, ChatTask)
+    with printing_to_stderr():
+        if issubclass(game_class, Game):
+            return _construct(game_class, name, options)
+        if "data" in inspect.signature(game_class).parameters:
+            task = _construct(game_class, name, options)
+        else:
+            task = _construct(game_class, name, {k: v for k, v in options.items() if k != "data"})
+        return TaskSet(task, options.get("data"))
+
+
+def _construct(game_class: Any, name: str, options: Mapping[str, Any]) -> Any:
     declared = inspect.signature(game_class).parameters.values()
     takes_any = any(each.kind is each.VAR_KEYWORD for each in declared)
     parameters = {p.name: p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
@@ -69,8 +83,7 @@ def load_game(name: str, options: Mapping[str, Any]) -> Game:
     for option, parameter in parameters.items():
         if parameter.default is parameter.empty and option not in options:
             raise UserError(f"The game '{name}' needs --config.game.options.{option}=…")
-    with printing_to_stderr():
-        return game_class(**options)
+    return game_class(**options)
 
 
 def load_opponent(game: Game, name: str) -> Opponent:
@@ -114,11 +127,12 @@ def named_files(name: str, options: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _import_class(path: str, base: type) -> Any:
+def _import_class(path: str, *bases: type) -> Any:
     source, _, attribute = path.rpartition(":")
     found = import_object(path)
-    if not (inspect.isclass(found) and issubclass(found, base)):
-        raise UserError(f"'{source}' has no subclass of mage_jax.{base.__name__} '{attribute}'.")
+    if not (inspect.isclass(found) and issubclass(found, bases)):
+        kinds = " or ".join(f"mage_jax.{base.__name__}" for base in bases)
+        raise UserError(f"'{source}' has no subclass of {kinds} '{attribute}'.")
     if inspect.isabstract(found):
         missing = ", ".join(sorted(vars(found)["__abstractmethods__"]))
         raise UserError(f"'{path}' must define: {missing}.")

@@ -34,6 +34,8 @@ class Architecture:
       sliding_rope: Their rotary settings, if they have their own.
       unrotated_layers: The layers that have no rotary embedding.
       score_divisor: Attention scores are divided by its root. None stands for `head_size`.
+      embedding_multiplier, residual_multiplier: Scale the embeddings, and each block's output.
+      logit_divisor: Divides the logits.
     """
 
     family: str
@@ -54,6 +56,9 @@ class Architecture:
     sliding_rope: Rope | None = None
     unrotated_layers: tuple[int, ...] = ()
     score_divisor: float | None = None
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logit_divisor: float = 1.0
 
     @property
     def traits(self) -> Family:
@@ -101,6 +106,15 @@ KNOWN = {
         tied_embeddings=False,
         norm_epsilon=1e-5,
     ),
+    "ibm-granite/granite-4.0-350m": Architecture(
+        *("granitemoehybrid", 100352, 28, 1024, 2048, 16, 4, 64, 32768),
+        norm_epsilon=1e-5,
+        rope_theta=1e7,
+        score_divisor=4096,
+        embedding_multiplier=12,
+        residual_multiplier=0.263,
+        logit_divisor=4,
+    ),
     "google/gemma-3-1b-it": Architecture(
         *("gemma3_text", 262144, 26, 1152, 6912, 4, 1, 256, 32768),
         window=512,
@@ -143,12 +157,13 @@ def from_config(config: Mapping[str, Any]) -> Architecture:
         ropes = config["rope_parameters"]
         rope = read_rope(ropes[_FULL] if family.sliding_rope else ropes)
         rotated = extra.get("no_rope_layers", ())  # Despite its name, 1 marks a rotated layer.
+        multiplier = extra.get("attention_multiplier")
         return Architecture(
             family=config["model_type"],
             vocabulary=config["vocab_size"],
             layers=config["num_hidden_layers"],
             width=width,
-            mlp_width=config["intermediate_size"],
+            mlp_width=_read_mlp_width(config, family),
             heads=heads,
             kv_heads=config["num_key_value_heads"],
             head_size=config.get("head_dim") or width // heads,
@@ -161,10 +176,28 @@ def from_config(config: Mapping[str, Any]) -> Architecture:
             sliding_layers=_read_sliding_layers(config, family),
             sliding_rope=read_rope(ropes[_SLIDING]) if family.sliding_rope else None,
             unrotated_layers=tuple(layer for layer, flag in enumerate(rotated) if not flag),
-            score_divisor=extra.get("query_pre_attn_scalar"),
+            score_divisor=multiplier**-2 if multiplier else extra.get("query_pre_attn_scalar"),
+            embedding_multiplier=extra.get("embedding_multiplier", 1.0),
+            residual_multiplier=extra.get("residual_multiplier", 1.0),
+            logit_divisor=extra.get("logits_scaling", 1.0),
         )
     except KeyError as error:
         raise UserError(f"The model's config.json lacks {error}.") from error
+
+
+def _read_mlp_width(config: Mapping[str, Any], family: Family) -> int:
+    """A fused MLP is Granite 4's, whose `model_type` also covers models that we cannot run."""
+    if not family.fused_mlp:
+        return config["intermediate_size"]
+    is_dense = (
+        set(config["layer_types"]) <= {"attention", _FULL} and not config["num_local_experts"]
+    )
+    if not is_dense or config["position_embedding_type"] != "rope":
+        raise UserError(
+            "Only Granite 4's dense models are supported: those without '-h-' in their name, which"
+            " have no Mamba layers or experts."
+        )
+    return config["shared_intermediate_size"]
 
 
 def _read_sliding_layers(config: Mapping[str, Any], family: Family) -> tuple[int, ...]:
@@ -187,6 +220,17 @@ def to_config(architecture: Architecture) -> dict[str, Any]:
     extra = {
         "no_rope_layers": [int(layer not in architecture.unrotated_layers) for layer in layers],
         "query_pre_attn_scalar": architecture.score_divisor or architecture.head_size,
+        "attention_multiplier": (architecture.score_divisor or architecture.head_size) ** -0.5,
+        "embedding_multiplier": architecture.embedding_multiplier,
+        "residual_multiplier": architecture.residual_multiplier,
+        "logits_scaling": architecture.logit_divisor,
+    }
+    dense_granite = {
+        "shared_intermediate_size": architecture.mlp_width,
+        "layer_types": ["attention" for _ in layers],
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "mamba_n_heads": 1,  # Unused, but it has to divide the width.
     }
     return {
         "architectures": [family.class_name],
@@ -206,6 +250,7 @@ def to_config(architecture: Architecture) -> dict[str, Any]:
         **_write_ropes(architecture),
         **_write_windows(architecture),
         **{key: extra[key] for key in family.extra_keys},
+        **(dense_granite if family.fused_mlp else {}),
     }
 
 

@@ -96,14 +96,14 @@ class Layer(nn.Module):
     def __call__(
         self, carry: _Carry, index: jax.Array, rotations: list[Rotation]
     ) -> tuple[_Carry, None]:
-        x, cache = carry
+        (x, cache), residual = carry, self.architecture.residual_multiplier
         norms = self.architecture.traits.attention_norms
         mixed, cache = self._attention(self._norm(norms.before, x), cache, index, rotations)
-        x += self._norm(norms.after, mixed)
+        x += _scaled(self._norm(norms.after, mixed), residual)
 
         norms = self.architecture.traits.mlp_norms
         normed = self._norm(norms.before, sharding.by_rows(x, self.mesh))
-        x += self._norm(norms.after, self._mlp(normed))
+        x += _scaled(self._norm(norms.after, self._mlp(normed)), residual)
         return (sharding.by_rows(x, self.mesh), cache), None
 
     @nn.nowrap
@@ -134,10 +134,15 @@ class Layer(nn.Module):
     @nn.nowrap
     def _mlp(self, x: jax.Array) -> jax.Array:
         shape = self.architecture
-        gate = self._linear("gate_proj", shape.mlp_width, ("width", "mlp"))(x)
-        up = self._linear("up_proj", shape.mlp_width, ("width", "mlp"))(x)
+        if shape.traits.fused_mlp:
+            both = self._linear("input_linear", 2 * shape.mlp_width, ("width", "mlp"))(x)
+            gate, up = jnp.split(both, 2, axis=-1)
+        else:
+            gate = self._linear("gate_proj", shape.mlp_width, ("width", "mlp"))(x)
+            up = self._linear("up_proj", shape.mlp_width, ("width", "mlp"))(x)
         gated = _ACTIVATIONS[shape.traits.activation](gate) * up
-        return self._linear("down_proj", shape.width, ("mlp", "width"))(gated)
+        name = "output_linear" if shape.traits.fused_mlp else "down_proj"
+        return self._linear(name, shape.width, ("mlp", "width"))(gated)
 
     @nn.nowrap
     def _linear(self, name: str, size: int, axes: tuple[str, str], biased: bool = False) -> Linear:
@@ -174,9 +179,11 @@ class Decoder(nn.Module):
         x = sharding.by_rows(embedding[tokens].astype(self.dtype), self.mesh)
         if shape.traits.scaled_embeddings:
             x *= jnp.asarray(shape.width**0.5, self.dtype)
+        x = _scaled(x, shape.embedding_multiplier)
 
         x, cache = self._layers((x, cache), _rotations(shape, positions), attend)
-        return Norm(shape.norm_epsilon, shape.traits.centred_norms, name="norm")(x), cache
+        hidden = Norm(shape.norm_epsilon, shape.traits.centred_norms, name="norm")(x)
+        return _scaled(hidden, 1 / shape.logit_divisor), cache
 
     @nn.nowrap
     def _layers(self, carry: _Carry, rotations: list[Rotation], attend: Attend) -> _Carry:
@@ -212,6 +219,10 @@ class Decoder(nn.Module):
         """The output matrix [V, D]."""
         name = "embed_tokens" if self.architecture.tied_embeddings else "lm_head"
         return variables["params"][name].astype(self.dtype)
+
+
+def _scaled(x: jax.Array, multiplier: float) -> jax.Array:
+    return x if multiplier == 1 else x * multiplier
 
 
 def _rotations(architecture: Architecture, positions: jax.Array) -> list[Rotation]:

@@ -36,6 +36,7 @@ class Family:
       activation_key: The entry of `config.json` that names it.
       windows: The layers that a `sliding_window` applies to: all, or those in `layer_types`.
       sliding_rope: Whether layers with a window have rotary settings of their own.
+      fused_mlp: Whether one matrix holds both the gate and the up projection, as a "shared" MLP.
       extra_keys: Entries of `config.json` that this family reads and the others ignore.
     """
 
@@ -50,6 +51,7 @@ class Family:
     activation_key: str = "hidden_act"
     windows: Literal["all", "listed"] | None = None
     sliding_rope: bool = False
+    fused_mlp: bool = False
     extra_keys: tuple[str, ...] = ()
 
 
@@ -58,6 +60,13 @@ _OLMO2 = Family(
     qk_norm="all",
     attention_norms=Norms(after="post_attention_layernorm"),
     mlp_norms=Norms(after="post_feedforward_layernorm"),
+)
+
+_MULTIPLIERS = (
+    "attention_multiplier",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
 )
 
 # By the `model_type` of their `config.json`.
@@ -74,6 +83,10 @@ FAMILIES = {
         windows="listed",
         sliding_rope=True,
         extra_keys=("query_pre_attn_scalar",),
+    ),
+    "granite": Family("GraniteForCausalLM", extra_keys=_MULTIPLIERS),
+    "granitemoehybrid": Family(
+        "GraniteMoeHybridForCausalLM", fused_mlp=True, extra_keys=_MULTIPLIERS
     ),
     "llama": Family("LlamaForCausalLM"),
     "mistral": Family("MistralForCausalLM", windows="all"),

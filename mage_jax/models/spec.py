@@ -18,6 +18,7 @@ from mage_jax.messages import Conversation
 from mage_jax.models import hub
 from mage_jax.models.architecture import KNOWN, Architecture
 from mage_jax.models.hub import read_json
+from mage_jax.tokens.calls import CLOSE_CALL, OPEN_CALL
 from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Tokens
 from mage_jax.tokens.template import ChatFormat, Template
@@ -32,7 +33,8 @@ _TEMPLATE = """\
 {%- for message in messages %}
   {%- if message['role'] == 'user' %}{{ message['content'] }}
   {%- elif message['role'] == 'assistant' %}<|reply|>{{ message['content'] }}
-    {%- for call in message.get('tool_calls', []) %}{{ call['function'] | tojson }}
+    {%- for call in message.get('tool_calls', []) %}<tool_call>
+      {{- call['function'] | tojson }}</tool_call>
     {%- endfor %}<|end|>
   {%- else %}{{ message['content'] }}<|end|>
   {%- endif %}
@@ -149,6 +151,19 @@ def tiny_chat(lines: Iterable[str], words: Iterable[str]) -> ChatFormat:
     tokenizer.add_special_tokens([_STOP, _REPLY])
     stop_tokens = (tokenizer.get_vocab()[_STOP],)
     return ChatFormat(tokenizer.to_str(), {"default": _TEMPLATE}, stop_tokens, by_part=True)
+
+
+def frequent_phrases(rendered: Iterable[str]) -> list[str]:
+    """What should be single tokens, in conversations that the tiny template has `rendered`."""
+    marks = "|".join(map(re.escape, (_STOP, _REPLY, OPEN_CALL, CLOSE_CALL)))
+    pieces = (piece for text in rendered for piece in re.split(marks, text))
+    phrases = collections.Counter(
+        phrase for piece in pieces for phrase in re.findall(f"{_PHRASE.pattern}|.+", piece)
+    )
+    frequent = [phrase for phrase, _ in phrases.most_common(_MOST_PHRASES)]
+    rest = " ".join(sorted(phrases.keys() - set(frequent)))
+    common = collections.Counter(_WORD.findall(rest)).most_common(_MOST_WORDS)
+    return [OPEN_CALL, CLOSE_CALL, *frequent, *(word for word, _ in common)]
 
 
 def read_chat(folder: Path, thinking: bool) -> ChatFormat:

@@ -19,7 +19,10 @@ Name = tuple[str, ...]  # The path of a weight in the `params` collection.
 # How multimodal checkpoints name their parts, in transformers 4 or 5.
 _IMAGE_PART = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _TEXT_PART = {"language_model.": "", "model.language_model.": "model."}
-_MLP_MODULES = ("gate_proj", "up_proj", "down_proj")
+_BLOCKS = {
+    **dict.fromkeys(("gate_proj", "up_proj", "down_proj"), "mlp"),
+    **dict.fromkeys(("input_linear", "output_linear"), "shared_mlp"),
+}
 
 
 def tensor_names(name: Name, shape: tuple[int, ...]) -> list[str]:
@@ -28,7 +31,7 @@ def tensor_names(name: Name, shape: tuple[int, ...]) -> list[str]:
         return ["lm_head.weight" if name[0] == "lm_head" else f"model.{name[0]}.weight"]
     _, module, leaf = name
     if not module.endswith("layernorm"):
-        module = f"mlp.{module}" if module in _MLP_MODULES else f"self_attn.{module}"
+        module = f"{_BLOCKS.get(module, 'self_attn')}.{module}"
     return [f"model.layers.{index}.{module}.{leaf}" for index in range(shape[0])]
 
 

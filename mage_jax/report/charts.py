@@ -35,6 +35,7 @@ _HEALTH = {
     "skipped_updates": "Skipped updates",
     "zero_advantage_share": "Share of turns with no advantage",
     "invalid_share": "Share of invalid responses",
+    "unfinished_share": "Share of episodes out of time or context",
     "cut_off_share": "Share of responses cut off",
     "memory_dropped_share": "Share of prompts that dropped memory",
     "staleness": "Steps between drawing a token and learning from it",
@@ -121,9 +122,11 @@ def training(variants: Sequence[Variant]) -> list[Chart]:
         ("Training score, summed over episodes", "total_score", trained),
         ("Training success", "success/", trained),
         ("Training score against", "opponent/", trained),
+        ("Training metric", "metric/", trained),
     ]
     fields = (name for variant in variants for run in variant.runs for name in run.fields)
     games = dict.fromkeys(name.split(".")[2] for name in fields if name.startswith("game.mixture."))
+    families += [(f"Training metric in {game}", f"game/{game}/metric/", trained) for game in games]
     families += [(f"Training score in {game}", f"game/{game}/score/", trained) for game in games]
     if any(len(series) > 1 for each in evaluated for series in each):
         families.insert(0, ("Evaluated score", "score/", evaluated))

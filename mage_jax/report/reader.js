@@ -98,7 +98,7 @@
   async function showTurns(meta) {
     chosen = meta;
     const line = (await unpack(`chunk-${meta.chunk}`)).split("\n")[meta.line];
-    const { turns, notes, switches = {} } = JSON.parse(line);
+    const { turns, notes, switches = {}, rows, feedback } = JSON.parse(line);
     if (chosen !== meta) return; // Another was opened in the meantime.
     const whole = find("whole-prompts").checked;
     const rewritten = turns.some((turn) => typeof turn.memory === "string");
@@ -107,8 +107,11 @@
       const before = turns[at - 1];
       if (turn.episode !== before?.episode) {
         const score = badge("", meta.scores[turn.episode - 1], "score ");
+        const row = rows ? `, row ${rows[turn.episode - 1]}` : "";
         const change = turn.episode in switches ? ` after a switch (${switches[turn.episode]})` : "";
-        find("turns").append(make("h3", "", `Episode ${turn.episode}${change} `, score));
+        find("turns").append(make("h3", "", `Episode ${turn.episode}${row}${change} `, score));
+        const told = feedback?.[turn.episode - 1];
+        if (told) find("turns").append(make("pre", "feedback", `Feedback: ${told}`));
       }
       find("turns").append(showTurn(turn, whole || !before ? "" : before.prompt));
     });

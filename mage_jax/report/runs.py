@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ JsonObject = dict[str, Any]
 # These decide what is recorded, and nothing about what is learned or how it is scored.
 _BOOKKEEPING = ("checkpoint.", "transcripts.", "wandb.", "eval.every", "profile_step")
 _LONGEST_LABEL = 48
+_SEED_IN_NAME = re.compile(r",?seed=\d+$")  # As `sweep` names its folders.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +118,8 @@ def differing_fields(runs: Sequence[RecordedRun]) -> list[str]:
 
 def group_seeds(runs: Sequence[RecordedRun]) -> list[Variant]:
     """A run that repeats a seed starts another variant: averaging it in would shrink the error."""
+    if not runs:
+        return []
     names = [n for n in differing_fields(runs) if n != "seed" and not n.startswith(_BOOKKEEPING)]
     groups: dict[tuple[str, int], list[RecordedRun]] = collections.defaultdict(list)
     repeats: collections.Counter[tuple[str, int]] = collections.Counter()
@@ -123,11 +127,18 @@ def group_seeds(runs: Sequence[RecordedRun]) -> list[Variant]:
         choices = ", ".join(f"{n.rpartition('.')[2]}={spell(run.fields.get(n))}" for n in names)
         groups[choices, repeats[choices, run.fields["seed"]]].append(run)
         repeats[choices, run.fields["seed"]] += 1
+    swept = [{_SEED_IN_NAME.sub("", run.name) for run in each} for each in groups.values()]
+    if all(len(each) == 1 and "=" in min(each) for each in swept) and _are_distinct(swept):
+        return [Variant(min(a), b) for a, b in zip(swept, groups.values(), strict=True)]
     readable = max(repeats.values()) == 1 and all(0 < len(c) <= _LONGEST_LABEL for c, _ in groups)
     return [
         Variant(choices if readable else _joint_name(each), each)
         for (choices, _), each in groups.items()
     ]
+
+
+def _are_distinct(sets: Sequence[set[str]]) -> bool:
+    return len(set().union(*sets)) == len(sets)
 
 
 def _joint_name(runs: Sequence[RecordedRun]) -> str:

@@ -23,7 +23,7 @@ from typing import Any
 
 from mage_jax.config.settings import ApiSettings
 from mage_jax.errors import RunError, UserError, printable
-from mage_jax.messages import read_content
+from mage_jax.messages import ToolCall, read_call, read_content
 from mage_jax.rollout.models import ChatRequest, ChatResponse
 
 _LOG = logging.getLogger(__name__)
@@ -166,7 +166,8 @@ class Endpoints:
     def _options(self, request: ChatRequest) -> dict[str, Any]:
         renamed = (request.model, "max_tokens") in self._refused
         options = {"seed": request.seed % 2**31, "temperature": self._settings.temperature}
-        if limit := self._settings.max_tokens:
+        options |= {n: value for n, value in _asked_for(request).items() if value is not None}
+        if limit := request.constraints.limit or self._settings.max_tokens:
             options["max_completion_tokens" if renamed else "max_tokens"] = limit
         return {n: value for n, value in options.items() if (request.model, n) not in self._refused}
 
@@ -193,7 +194,9 @@ class Endpoints:
                 f"The calls have used {self._tokens} tokens, and api.token_budget is"
                 f" {settings.token_budget}. Raise it, or play fewer games."
             )
-        body = {"model": request.model, "messages": [m.to_json() for m in conversation.messages]}
+        body = {"model": request.model, "messages": [m.to_openai() for m in conversation.messages]}
+        if conversation.tools:
+            body["tools"] = list(map(json.loads, conversation.tools))
         create = self._client.chat.completions.with_streaming_response.create
         deadline, answer = time.monotonic() + settings.timeout, bytearray()
         try:
@@ -224,6 +227,7 @@ class Endpoints:
                 (choice.get("message") or {}) if finish in _CUT_OFF_FINISHES else choice["message"]
             )
             text = read_content(message.get("content"))
+            calls = tuple(map(_read_call, message.get("tool_calls") or ()))
         except (LookupError, TypeError, AttributeError, UserError):
             raise _Failure(f"the answer is no chat completion: {completion}") from None
         usage = completion["usage"] if isinstance(completion.get("usage"), dict) else {}
@@ -237,7 +241,31 @@ class Endpoints:
         if self._settings.token_budget and not any(tokens):
             raise _stop(request, "the server counts no tokens, so api.token_budget cannot hold.")
         text = _without_key(text).encode(errors="replace").decode()
-        return ChatResponse(text, finish in _CUT_OFF_FINISHES)
+        return ChatResponse(text, finish in _CUT_OFF_FINISHES, calls, *tokens)
+
+
+def _asked_for(request: ChatRequest) -> dict[str, Any]:
+    """The fields that a caller has set for this call alone. The others are None."""
+    constraints = request.constraints
+    choice: Any = "required" if constraints.required else None
+    if len(constraints.required) == 1:
+        choice = {"type": "function", "function": {"name": constraints.required[0]}}
+    return {
+        **(request.options._asdict() if request.options else {}),
+        "stop": list(constraints.stop) or None,
+        "tool_choice": choice,
+        "parallel_tool_calls": False if constraints.single_call else None,
+    }
+
+
+def _read_call(stored: Any) -> ToolCall:
+    """Arguments that are no JSON object are the model's slip, which no schema is to let through."""
+    try:
+        return read_call(stored)
+    except UserError:
+        function = stored["function"]
+        unread = {"arguments": {"unreadable arguments": str(function["arguments"])}}
+        return read_call(stored | {"function": function | unread})
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float | None:

@@ -10,11 +10,11 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from mage_jax import seeds
-from mage_jax.rollout.models import ChatRequest, ChatResponse, Playing, wait_for
+from mage_jax.messages import ToolCall
+from mage_jax.rollout.models import ChatRequest, ChatResponse, Pending, Playing, wait_for
 from mage_jax.rollout.records import Matchup
 from mage_jax.tokens.requests import Drawn, Request, Response
 
@@ -47,7 +47,7 @@ async def replaying(playing: Playing[T], answers: Answers) -> T:
                 request = playing.send(answer)
             except StopIteration as stop:
                 return stop.value
-            answer = None if isinstance(request, Future) else answers.get(digest(request))
+            answer = None if isinstance(request, Pending) else answers.get(digest(request))
             if answer is None:
                 answer = await wait_for(request)
             elif isinstance(request, Request) and len(answer.ends) < len(request.segments):
@@ -123,7 +123,8 @@ def from_json(stored: Sequence[Any]) -> HeadStart:
     head_start: dict[int, dict[int, Answer]] = collections.defaultdict(dict)
     for seed, request, fields in stored:
         if "text" in fields:
-            head_start[seed][request] = ChatResponse(**fields)
+            calls = tuple(ToolCall(**each) for each in fields.get("calls", ()))
+            head_start[seed][request] = ChatResponse(**fields | {"calls": calls})
         else:
             drawn = [Drawn(**_with_tuples(each)) for each in fields["drawn"]]
             head_start[seed][request] = Response(**_with_tuples(fields | {"drawn": drawn}))

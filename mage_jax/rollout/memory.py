@@ -71,7 +71,16 @@ class _Recollections(Memory):
         return tuple(self.state)
 
     def load(self, state: MemoryState) -> None:
-        self.state = [Recollection(tuple(events), note) for events, note in state]
+        self.state = list(map(_read_recollection, state))
+
+
+def _read_recollection(stored: Any) -> Recollection:
+    match stored:
+        case Recollection():
+            return stored
+        case [[*events], str() | None as note] if all(isinstance(each, str) for each in events):
+            return Recollection(tuple(events), note)
+    raise UserError(f"An entry of this memory is [[event, …], note], not {stored!r:.60}.")
 
 
 class Notepad(_Recollections):
@@ -81,6 +90,10 @@ class Notepad(_Recollections):
         "That episode is over. Rewrite your note, which is all that you will remember. Keep what"
         " still holds, add what you have just learned, and stay within {words} words."
     )
+
+    def load(self, state: MemoryState) -> None:
+        """It also takes the note alone, which is how a person would correct it."""
+        super().load([Recollection((), state)] if isinstance(state, str) else state)
 
     def show(self, view: View) -> Iterable[Shown]:
         return [each.note for each in self.state if each.note]

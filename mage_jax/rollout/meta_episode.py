@@ -11,7 +11,7 @@ from mage_jax.config.settings import Settings
 from mage_jax.errors import UserError
 from mage_jax.games import episodes
 from mage_jax.games.episodes import Player
-from mage_jax.games.protocol import Episode, Game, Outcome, RewardStructure, View
+from mage_jax.games.protocol import Episode, Game, Outcome, RewardStructure, View, with_feedback
 from mage_jax.games.registry import load_opponent
 from mage_jax.rollout.contestants import Contestant, Demonstrator, Endpoint, LanguageModel, Script
 from mage_jax.rollout.models import Model, model_of
@@ -50,8 +50,8 @@ class MetaEpisodeRunner:
         stand_ins = [ReplayingPlayer(actions) for actions in matchup.replayed]
         seats = [(seat + place) % self._game.seats for place in range(self._game.seats)]
         outcomes, memories, saved = [], {}, self._saved_episodes(matchup)
-        stint, seated = None, []
-        for index, start in enumerate(matchup.starts):
+        stint, seated = None, list[tuple[Contestant, Player]]()
+        for index in range(len(matchup.starts)):
             if stint != (stint := matchup.stint_at(index)):
                 game = self._game.with_task(stint.task, matchup.held_out)
                 opponents = self._fill_other_seats(matchup, stint, index)
@@ -60,11 +60,11 @@ class MetaEpisodeRunner:
                 memories[index + 1] = agent.memory.save()
             first = stand_ins[index] if index < len(stand_ins) else agent
             players = dict(zip(seats, [first, *opponents], strict=True))
-            with contextlib.closing(game.start(start, matchup.held_out)) as episode:
+            with contextlib.closing(self.start_episode(game, matchup, index)) as episode:
                 table = [players[each] for each in range(game.seats)]
                 outcomes.append(await self.play_episode(episode, table, seat))
                 solved = self._settings.rollout.stop_on_success and outcomes[-1].success
-                if solved or len(outcomes) == len(matchup.starts):
+                if solved or not self.has_episode(matchup, index + 1):
                     break
                 staying = players if matchup.stint_at(index + 1) == stint else {seat: first}
                 views = {each: self._last_view(episode, each) for each in staying}
@@ -75,6 +75,13 @@ class MetaEpisodeRunner:
         turns = tuple(agent.turns) if isinstance(agent, ModelPlayer) else ()
         scored = tuple(outcomes[len(stand_ins) :])
         return MetaEpisode(matchup, turns, scored, memories, _opponent_turns(seated))
+
+    def start_episode(self, game: Game, matchup: Matchup, index: int) -> Episode:
+        """The episode at `index` of `matchup`, in the `game` that holds its task."""
+        return game.start(matchup.starts[index], matchup.held_out)
+
+    def has_episode(self, matchup: Matchup, index: int) -> bool:
+        return index < len(matchup.starts)
 
     def fill_seat(self, contestant: Contestant, place: int, matchup: Matchup) -> Player:
         """The player for `contestant`, who sits so many `place`s after the agent."""
@@ -129,7 +136,8 @@ class MetaEpisodeRunner:
             pay(scale * outcome.reward)
         if not math.isfinite(outcome.reward + outcome.score):
             raise UserError(f"{type(self._game).__name__} ended an episode with {outcome}.")
-        return Outcome(scale * outcome.reward, outcome.score, outcome.success)
+        reward = scale * outcome.reward
+        return Outcome(reward, outcome.score, outcome.success, outcome.feedback, outcome.metrics)
 
     @functools.cached_property
     def _structure(self) -> RewardStructure:
@@ -137,7 +145,8 @@ class MetaEpisodeRunner:
 
     def _last_view(self, episode: Episode, seat: int) -> View:
         """The game knows nothing of a forfeit, but the seat should remember one."""
-        view, stalled = episode.view(seat), episode.to_move()
+        view = with_feedback(episode.view(seat), episode.outcome(seat).feedback)
+        stalled = episode.to_move()
         if stalled is None or self._game.seats == 1:
             return view
         event = f"{'You' if stalled == seat else 'They'} run out of turns and lose."

@@ -6,21 +6,25 @@ a game is free to start one of its own.
 """
 
 import abc
+import concurrent.futures
+import contextlib
 import dataclasses
+import json
 import re
+import time
 import types
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from mage_jax import seeds
 from mage_jax.config.settings import ApiSettings
-from mage_jax.errors import RunError, UserError
-from mage_jax.messages import Conversation
+from mage_jax.errors import PromptTooLong, RunError
+from mage_jax.messages import Answer, Constraints, Conversation, ToolCall
 from mage_jax.rollout.contestants import Contestant, Endpoint
-from mage_jax.rollout.replies import NOTE, Form, read_tag, segments_of
+from mage_jax.rollout.replies import NOTE, ChatForm, Form, read_tag, segments_of
 from mage_jax.tokens.codec import Codec
-from mage_jax.tokens.requests import Request, Response, Tokens
+from mage_jax.tokens.requests import Request, Response, SamplingOptions, Tokens
 
 # How the chat templates of Qwen, Llama, DeepSeek, Gemma and Mistral mark their turns.
 _TURN_MARK = re.compile(
@@ -32,11 +36,13 @@ _HARMLESS = str.maketrans("<>[]", "‹›‹›")
 
 @dataclasses.dataclass(frozen=True)
 class ChatRequest:
-    """Asks `model`, behind an endpoint, for the next reply."""
+    """Asks `model`, behind an endpoint, for the next reply. Any `options` replace the run's."""
 
     model: str
     conversation: Conversation
     seed: int
+    constraints: Constraints = dataclasses.field(default_factory=Constraints)
+    options: SamplingOptions | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,24 +51,52 @@ class ChatResponse:
 
     text: str
     cut_off: bool = False
+    calls: tuple[ToolCall, ...] = ()
+    prompt_tokens: int = dataclasses.field(default=0, compare=False)
+    reply_tokens: int = dataclasses.field(default=0, compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pending:
+    """Something slow, which is waited for until it is done or `time.monotonic()` is `deadline`."""
+
+    future: Future
+    deadline: float
+
+    def is_over(self) -> bool:
+        return self.future.done() or time.monotonic() >= self.deadline
 
 
 T = TypeVar("T")
-Awaited = Request | ChatRequest | Future
+Awaited = Request | ChatRequest | Pending
 Playing = Coroutine[Awaited, Any, T]
 
 
 @types.coroutine
 def wait_for(awaited: Awaited) -> Generator[Awaited, Any, Any]:
-    """Pauses until a request has its response, or a future its result, while others play on."""
+    """Pauses until a request has its response, or what is pending is over, while others play on."""
     return (yield awaited)
+
+
+def drive(playing: Playing[T], respond: Callable[[Any], Any]) -> T:
+    """The result of `playing` alone, for which `respond` answers each request."""
+    response = None
+    with contextlib.closing(playing):
+        while True:
+            try:
+                awaited = playing.send(response)
+            except StopIteration as stop:
+                return stop.value
+            if isinstance(awaited, Pending):
+                concurrent.futures.wait([awaited.future], awaited.deadline - time.monotonic())
+            response = None if isinstance(awaited, Pending) else respond(awaited)
 
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-    """`answer` is the action or note that it holds, if any. For the rest, see `Turn`."""
+    """`answer` is what its form reads in it. For the rest, see `Turn`."""
 
-    answer: str | None
+    answer: Any
     prompt: Tokens
     response: Response
     text: str | None = None
@@ -86,15 +120,15 @@ class SampledModel(Model):
 
     async def reply(self, conversation: Conversation, form: Form, seed: seeds.Seed) -> Reply:
         request = self.request(conversation, form, seed)
-        response = await wait_for(request)
         thinking = self.codec.encode_prompt(conversation).thinking
+        response = await form.draw(wait_for, request, self.codec, thinking)
         return Reply(form.read(response, self.codec, thinking), request.prompt, response)
 
     def request(self, conversation: Conversation, form: Form, seed: seeds.Seed) -> Request:
         """What the sampler is asked. Raises `UserError` if the prompt or the reply cannot fit."""
         prompt, thinking = self.codec.encode_prompt(conversation)
         if len(prompt) > self.prompt_tokens:
-            raise UserError(
+            raise PromptTooLong(
                 f"The rules and one observation take {len(prompt)} tokens, but"
                 f" rollout.prompt_tokens is {self.prompt_tokens}. Raise it, or if it is 0 in the"
                 " config, any learner.row_tokens or sampler.cache_tokens that holds it down."
@@ -121,11 +155,19 @@ class HostedModel(Model):
             for each in conversation.messages
         )
         conversation = dataclasses.replace(conversation, messages=messages)
+        constraints = form.constraints if isinstance(form, ChatForm) else Constraints()
         for attempt in range(self.api.retries + 1):
-            response = await wait_for(ChatRequest(self.name, conversation, int(seed) + attempt))
-            answer = form.read_text(response.text)
+            request = ChatRequest(self.name, conversation, int(seed) + attempt, constraints)
+            response = await wait_for(request)
+            answer = form.read_text(response.text, response.calls)
             if not (self.must_finish and _is_unfinished(response, form, answer)):
-                return Reply(answer, (), Response(cut_off=response.cut_off), response.text)
+                calls = (json.dumps(call.to_json()["function"]) for call in response.calls)
+                text = "\n".join(filter(None, [response.text, *calls]))
+                if isinstance(answer, Answer):
+                    answer = answer._replace(
+                        prompt_tokens=response.prompt_tokens, reply_tokens=response.reply_tokens
+                    )
+                return Reply(answer, (), Response(cut_off=response.cut_off), text)
         raise RunError(
             f"The model '{self.name}' ended before it answered, {attempt + 1} times in a"
             f" row. Raise api.max_tokens, which is {self.api.max_tokens}: a model that reasons can"
@@ -142,11 +184,13 @@ def model_of(
     return SampledModel(contestant.name, codec, limit)
 
 
-def _is_unfinished(response: ChatResponse, form: Form, answer: str | None) -> bool:
+def _is_unfinished(response: ChatResponse, form: Form, answer: Any) -> bool:
     if not response.cut_off:
-        return not response.text.strip()
+        return not (response.text.strip() or response.calls)
     if form.tag == NOTE:  # Even a sampled note may run to its limit.
         return not answer
+    if isinstance(form, ChatForm):
+        return True
     return answer not in form.options and read_tag(response.text, form.tag) is None
 
 

@@ -5,20 +5,24 @@ import functools
 import itertools
 import random
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from mage_jax import seeds
 from mage_jax.errors import unknown
+from mage_jax.games.chat.random_play import random_message
 from mage_jax.games.episodes import Move, Player
 from mage_jax.games.protocol import AdaptiveOpponent, Episode, Game, Opponent, View, ready
 from mage_jax.games.registry import RandomOpponent
-from mage_jax.messages import Conversation
+from mage_jax.games.tasks import fingerprint
+from mage_jax.messages import Answer, Constraints, Conversation, narrate
 from mage_jax.rollout.memory import EpisodeLog, History, Memory
 from mage_jax.rollout.models import Model, Reply, as_message
 from mage_jax.rollout.prompts import Asking, Prompter, Question
 from mage_jax.rollout.records import Draws, Turn
-from mage_jax.rollout.replies import NOTE, Form, Guided, Tagged, spell_as_listed
+from mage_jax.rollout.replies import NOTE, ChatForm, Form, Guided, Tagged, spell_as_listed
 from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import given_response
+from mage_jax.tools import find_fault
 
 _LONGEST_REASON = 500  # In characters.
 _UNUSED_RNG = random.Random(0)  # Seeding costs more than most scripted moves.
@@ -62,6 +66,29 @@ class ModelPlayer(Player):
         action = spell_as_listed(answer, view.actions)
         return action if action in view.actions else as_message(action)
 
+    async def answer(self, conversation: Conversation, constraints: Constraints) -> Answer:
+        """Takes a turn of a chat. It is invalid with a bad call, or with none of the choices."""
+        events, choices = narrate(conversation.messages), constraints.choices
+        view = View(events, "", choices, f"{fingerprint(repr((events, choices))):016x}")
+        form = self.prompter.replies.message(conversation.tools, constraints)
+        question = Question("play", view, chat=conversation)
+        answer: Answer = await self._ask(question, form, self._moves)
+        message, turn, place = answer.message, self.turns[-1], len(conversation.messages)
+        calls = tuple(  # Mistral's templates want an id of nine letters and digits.
+            dataclasses.replace(call, id=call.id or f"c{place:05}{number:03}")
+            for number, call in enumerate(message.tool_calls)
+        )
+        faults = (find_fault(call, conversation.tools) for call in calls)
+        self._reason = answer.fault or "".join(faults)
+        self._judge(bool(self._reason or (choices and message.text not in choices)), message.text)
+        self._moves, self._reason = self._moves + 1, ""
+        return answer._replace(
+            message=dataclasses.replace(message, tool_calls=calls),
+            cut_off=turn.cut_off,
+            prompt_tokens=answer.prompt_tokens or len(turn.prompt),
+            reply_tokens=answer.reply_tokens or len(turn.response.tokens),
+        )
+
     def hear(self, move: Move) -> None:
         held_to_list = not self.prompter.replies.is_free and move.action in move.view.actions
         if move.refusal and held_to_list:  # The game's fault.
@@ -100,14 +127,15 @@ class ModelPlayer(Player):
         self._judge(invalid=answer is None, note=note)
         return note
 
-    async def _ask(self, question: Question, form: Form, place: int | str) -> str | None:
-        """Takes a turn, which is yet to be judged, and returns its action or note."""
+    async def _ask(self, question: Question, form: Form, place: int | str) -> Any:
+        """Takes a turn, which is yet to be judged, and returns what `form` reads in its reply."""
         view, reflecting = question.view, question.asking == "reflect"
         seed = self.draws.of_turn(self.episode, len(self.turns), place)
         conversation, dropped = self.prompter.ask(question, self.memory, self.codec, self.may_cut)
         reply = await self.reply(conversation, form, seed, view)
         is_appended = reflecting and isinstance(self.memory, EpisodeLog)
-        meant_to_fill_its_limit = is_appended and not self.prompter.replies.is_free
+        is_code = is_appended or (reflecting and bool(self.prompter.rollout.note_words))
+        meant_to_fill_its_limit = is_code and not self.prompter.replies.is_free
         turn = Turn(
             episode=self.episode,
             kind="reflect" if reflecting else "play",
@@ -133,13 +161,14 @@ class ModelPlayer(Player):
         """Gives the latest turn its action, and all that it is charged for."""
         rollout, turn = self.prompter.rollout, self.turns[-1]
         penalty = rollout.invalid_penalty * invalid
-        penalty += self.prompter.replies.length_penalty(turn.response)
+        is_rewrite = turn.kind == "reflect" and not isinstance(self.memory, EpisodeLog)
+        penalty += self.prompter.replies.length_penalty(turn.response, is_rewrite)
         penalty += rollout.note_penalty * bool(note)
         self.turns[-1] = dataclasses.replace(
             turn,
             invalid=invalid,
             action=action,
-            refusal=self._reason if action else "",
+            refusal="" if action is None else self._reason,
             note=note,
             penalty=penalty,
         )
@@ -162,6 +191,10 @@ class DemonstratingPlayer(ModelPlayer):
         if isinstance(form, Guided):  # A whole reply needs no guidance.
             form = Tagged(form.tag, form.limit, form.options)
         rng = random.Random(int(seed))
+        if isinstance(form, ChatForm):
+            message = random_message(conversation, form.options, rng)
+            prompt, tokens = self.codec.encode_example(conversation, message)
+            return Reply(Answer(message), prompt, given_response(tokens))
         if form.tag == NOTE:
             answer = rng.choice(scripted_notes(self.game, view, self.sorts))
         else:

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from mage_jax.config.settings import DEFAULT, PromptSettings, Settings
 from mage_jax.errors import UserError, origin
+from mage_jax.games.chat.task_set import TaskSet
 from mage_jax.games.protocol import View
 from mage_jax.messages import Conversation
 from mage_jax.rollout.memory import EpisodeLog, History, Memory, Shown, load_design
@@ -40,6 +41,7 @@ class Prompt:
       memory: The blocks of each earlier episode, oldest first. They go first if it is too long.
       events: What has happened in this episode.
       ending: The situation, and what the model is asked for.
+      chat: In a chat task, the call that is being answered. The blocks open its first user message.
     """
 
     rules: str
@@ -48,12 +50,15 @@ class Prompt:
     events: tuple[str, ...]
     ending: tuple[str, ...]
     system: str = ""
+    chat: Conversation | None = None
 
     def blocks(self) -> list[str]:
         memory = itertools.chain.from_iterable(self.memory)
         return [*_some(self.rules), *memory, *_some(self.heading), *self.events, *self.ending]
 
     def conversation(self) -> Conversation:
+        if self.chat:
+            return self.chat.opened_with(tuple(map(_as_line, self.blocks())), self.system)
         return Conversation.asking(*map(_as_line, self.blocks()), system=self.system)
 
     @property
@@ -86,12 +91,14 @@ class Question(NamedTuple):
     Attributes:
       reason: For a retry, why the game refused the last action, if it said.
       request: For a reflection, a memory's own wording in place of `prompts.reflection`.
+      chat: A chat task's call, to which only the memory is added.
     """
 
     asking: Asking
     view: View
     reason: str = ""
     request: str = ""
+    chat: Conversation | None = None
 
 
 class Prompter:
@@ -108,7 +115,7 @@ class Prompter:
         self.limit = rollout.prompt_tokens or sys.maxsize
         self.replies = reply_format(rollout)
         self._design = load_design(rollout.memory)
-        self.wording = wording = self._spelt_out(settings, game.seats)
+        self.wording = wording = self._spelt_out(settings, game)
         self._rules = wording.rules.format(rules=game.rules.strip())
         self._system = wording.system.format(rules=game.rules.strip())
         self._asking = {
@@ -134,7 +141,7 @@ class Prompter:
 
     def word(self, question: Question, memory: Memory) -> Prompt:
         """The prompt for `question`, however long it is."""
-        asking, view, reason, request = question
+        asking, view, reason, request, chat = question
         earlier = memory.state if memory.remembers else []
         number = len(earlier) + 1 if isinstance(memory, EpisodeLog) else None
         templates = (
@@ -152,6 +159,9 @@ class Prompter:
             ending=_some(view.situation, *asked),
             system=self._system,
         )
+        if chat:
+            heading = prompt.heading if prompt.memory else ""
+            prompt = Prompt("", prompt.memory, heading, (), (), self._system, chat)
         kind = "reflect" if asking == "reflect" else "play"
         return self._build(prompt, kind, view, earlier) if self._builder else prompt
 
@@ -195,18 +205,18 @@ class Prompter:
             note = self.wording.memory.format(note=past.note, episode=number)
         return (*_some(heading), *past.events, *_some(note))
 
-    def _spelt_out(self, settings: Settings, seats: int) -> PromptSettings:
+    def _spelt_out(self, settings: Settings, game: Described) -> PromptSettings:
         memory, prompts, replies = self.new_memory(), settings.prompts, self.replies
         rules, stays = ["{rules}"], memory.remembers and not settings.population.switch_every
-        if stays and seats > 1:
-            rules.append(_SAME_OPPONENT if seats == 2 else _SAME_PLAYERS)
+        if stays and game.seats > 1:
+            rules.append(_SAME_OPPONENT if game.seats == 2 else _SAME_PLAYERS)
         if stays and not self.rollout.redeal:
             rules.append(_SAME_START)
         words = max(1, min(self.rollout.longest_note, replies.note().limit) * 2 // 3)
         request = memory.request.replace("{words}", str(words))
         defaults = {
             "system": "",
-            "rules": "\n".join(_some(*rules, replies.rule)),
+            "rules": "\n".join(_some(*rules, "" if isinstance(game, TaskSet) else replies.rule)),
             "heading": memory.heading,
             "memory": memory.label,
             "action": replies.asks_for_action,

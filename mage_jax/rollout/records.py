@@ -3,7 +3,7 @@
 import bisect
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from mage_jax import seeds
@@ -146,6 +146,14 @@ class Turn:
         return codec.decode(self.prompt), codec.decode(self.response.tokens)
 
 
+@dataclasses.dataclass(frozen=True)
+class RowOutcome(Outcome):
+    """That of a chat task on a `row`. It is the task's forfeit unless the episode `finished`."""
+
+    row: int = 0
+    finished: bool = True
+
+
 class OpponentTurn(NamedTuple):
     """All that is kept of a turn of a language model in another seat."""
 
@@ -174,6 +182,18 @@ class MetaEpisode:
         written = {turn.episode: turn.note for turn in self.turns if turn.kind == "reflect"}
         first = self.matchup.first_episode
         return [written.get(number) for number in range(first + 1, first + len(self.outcomes))]
+
+    @property
+    def row_outcomes(self) -> list[RowOutcome]:
+        """Its outcomes, if it is of a chat task."""
+        return [each for each in self.outcomes if isinstance(each, RowOutcome)]
+
+    def own_metrics(self) -> Iterator[tuple[str, float]]:
+        """Each episode's values of the game's own metrics, and of a chat task's, by name."""
+        for outcome in self.outcomes:
+            if outcome.metrics:
+                yield from ((f"metric/{name}", value) for name, value in outcome.metrics.items())
+        yield from (("unfinished_share", not each.finished) for each in self.row_outcomes)
 
     def scores_by_opponent(self) -> dict[Contestant, list[float]]:
         """The scores of the episodes in which each opponent had a seat."""

@@ -6,6 +6,7 @@ import random
 from collections.abc import Sequence
 
 from mage_jax import seeds
+from mage_jax.games.chat.task_set import TaskSet
 from mage_jax.games.episodes import at_once, random_moves
 from mage_jax.games.protocol import Game, View
 from mage_jax.rollout.memory import EpisodeLog, History, Memory
@@ -15,6 +16,7 @@ from mage_jax.rollout.records import TurnKind
 from mage_jax.tokens.codec import Codec
 
 _MOST_CHARACTERS = 12_000_000  # Of prompts in all, which grow with the square of a game's length.
+_CHAT_PROMPT_TOKENS = 256  # A first guess.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +54,8 @@ def rehearse(
       recalling: Whether memory holds what the earlier episodes were, or only that there were any.
     """
     turns: list[RehearsedTurn] = []
+    if isinstance(game, TaskSet):  # Its code may be slow or have effects, and its sizes can grow.
+        return turns
     characters = 0
     longest: Asking = "retry" if prompter.replies.is_free else "play"
     for index in range(episodes):
@@ -103,6 +107,8 @@ def measure(
     def tokens(prompt: Prompt) -> int:
         return len(codec.encode_prompt(prompt.conversation()).tokens)
 
+    if not turns:
+        return Lengths(_CHAT_PROMPT_TOKENS, 1, prompter.rollout.longest_reply)
     replies, model = prompter.replies, SampledModel("", codec, prompter.limit)
     memory = prompter.new_memory()
     asked = [turn for turn in turns if turn.kind == "play" or memory.reflects]

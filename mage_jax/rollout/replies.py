@@ -5,14 +5,17 @@ import dataclasses
 import functools
 import re
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mage_jax.config.settings import RolloutSettings
 from mage_jax.errors import UserError
 from mage_jax.games.protocol import plain
+from mage_jax.messages import Answer, Constraints, Message, ToolCall
+from mage_jax.rollout.guidance import Sample, draw_guided
 from mage_jax.tokens.codec import Codec
-from mage_jax.tokens.requests import Choice, Forced, Free, Response, Segment, Tokens
+from mage_jax.tokens.requests import Choice, Forced, Free, Request, Response, Segment, Tokens
 from mage_jax.tokens.template import END_THINKING, START_THINKING
+from mage_jax.tools import Tool, parameters_of
 
 Segments = tuple[Segment, ...]
 ACTION, NOTE = "action", "remark"  # The names of their tags.
@@ -38,15 +41,21 @@ class Form(abc.ABC):
         """What holds the sampler to this form."""
 
     @abc.abstractmethod
-    def read(self, response: Response, codec: Codec, thinking: bool) -> str | None:
+    def read(self, response: Response, codec: Codec, thinking: bool) -> Any:
         """The action or note in a response to `segments`, or None if it has none."""
 
     @abc.abstractmethod
     def spell(self, answer: str, codec: Codec, thinking: bool) -> Tokens:
         """A whole reply that gives `answer`. A note is cut to fit."""
 
-    def read_text(self, text: str) -> str | None:
-        """The action or note of a model that nothing held to this form."""
+    async def draw(
+        self, sample: Sample, request: Request, codec: Codec, thinking: bool
+    ) -> Response:
+        """The response to `request`, which asks for `segments`."""
+        return await sample(request)
+
+    def read_text(self, text: str, calls: tuple[ToolCall, ...] = ()) -> Any:
+        """What `read` gives, for a model that nothing held to this form."""
         return self._as_option(read_tag(text, self.tag))
 
     def _as_option(self, answer: str | None) -> str | None:
@@ -105,7 +114,7 @@ class Bare(Form):
         tokens = (*codec.encode(codec.reply_space + answer), codec.stop_tokens[0])
         return tokens[: self.limit] if self.tag == NOTE else tokens
 
-    def read_text(self, text: str) -> str | None:
+    def read_text(self, text: str, calls: tuple[ToolCall, ...] = ()) -> str | None:
         if text.rfind(START_THINKING) > text.rfind(END_THINKING):
             return None
         tagged = read_tag(text, self.tag)
@@ -160,6 +169,76 @@ class Guided(Tagged):
         return codec.decode(response.segment(1)).partition(f"</{self.tag}")[0].strip()
 
 
+@dataclasses.dataclass(frozen=True)
+class ChatForm(Form):
+    """An assistant's message, read as an `Answer`: one of the options, or else text and calls.
+
+    Attributes:
+      guided: Whether each call is held to the schema of one of `tools`.
+    """
+
+    tools: tuple[str, ...] = ()
+    guided: bool = False
+    constraints: Constraints = dataclasses.field(default_factory=Constraints)
+
+    @classmethod
+    def plain(cls) -> "ChatForm":
+        """For a hosted model, whose limit is `api.max_tokens`."""
+        return cls(ACTION, 0)
+
+    def segments(self, codec: Codec, thinking: bool) -> Segments:
+        if self.tools:
+            _ = codec.calls  # Or the model would be asked without them.
+        if not self.options:
+            return (Free(self.limit, thinking=thinking, stop=self.constraints.stop),)
+        (choice,) = Bare(self.tag, self.limit, self.options).segments(codec, thinking)
+        return (Forced(codec.end_of_thinking), choice) if thinking else (choice,)
+
+    async def draw(
+        self, sample: Sample, request: Request, codec: Codec, thinking: bool
+    ) -> Response:
+        required = self.constraints.required
+        if (self.guided or required) and self.tools and not self.options:
+            tools = tuple(
+                each for each in self.tools if not required or Tool(each).name in required
+            )
+            return await draw_guided(sample, request, codec, tools, must_call=bool(required))
+        return await sample(request)
+
+    def read(self, response: Response, codec: Codec, thinking: bool) -> Answer:
+        if self.options:
+            return Answer(Message("assistant", (self._chosen(response, codec, thinking),)))
+        text = codec.decode(response.tokens).removeprefix(codec.reply_space)
+        reasoning, text = split_reasoning(START_THINKING * thinking + text)
+        text = before_stop(text, self.constraints.stop)
+        parsed = codec.calls.parse(text, parameters_of(self.tools)) if self.tools else None
+        content, calls, fault = parsed or (text, (), "")
+        calls = calls[:1] if self.constraints.single_call else calls
+        return Answer(Message("assistant", (content,), reasoning, calls), fault)
+
+    def read_text(self, text: str, calls: tuple[ToolCall, ...] = ()) -> Answer:
+        reasoning, content = split_reasoning(text)
+        content = self._as_option(content.strip()) or "" if self.options else content
+        return Answer(Message("assistant", (content,), reasoning, calls))
+
+    def spell(self, answer: str, codec: Codec, thinking: bool) -> Tokens:
+        opening = codec.end_of_thinking if thinking else ()
+        return opening + Bare(self.tag, self.limit).spell(answer, codec, thinking)
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The reasoning with which a reply opens, if any, and the rest of it."""
+    if not text.lstrip().startswith(START_THINKING):
+        return "", text
+    reasoning, _, rest = text.lstrip().removeprefix(START_THINKING).partition(END_THINKING)
+    return reasoning.strip(), rest.lstrip()
+
+
+def before_stop(text: str, stop: Sequence[str]) -> str:
+    """`text` up to the first of the texts in `stop`."""
+    return text[: min((at for each in stop if (at := text.find(each)) >= 0), default=None)]
+
+
 def _most_forced(tag: str, codec: Codec) -> int:
     """The most tokens that are forced to end a segment with `tag`."""
     return len(codec.end_of_thinking) + len(codec.encode(tag))
@@ -191,6 +270,11 @@ class ReplyFormat:
     def action(self, actions: tuple[str, ...]) -> Form:
         return self.form(ACTION, self.rollout.longest_response, actions)
 
+    def message(self, tools: tuple[str, ...], constraints: Constraints) -> ChatForm:
+        usual = self.action(constraints.choices)
+        limit = constraints.limit or usual.limit
+        return ChatForm(ACTION, limit, usual.options, tools, self.rollout.guided, constraints)
+
     def note(self) -> Form:
         return self.form(NOTE, self.rollout.longest_response)
 
@@ -198,9 +282,12 @@ class ReplyFormat:
         """The ids that the model may write wherever it is not choosing among actions."""
         return range(codec.size)
 
-    def length_penalty(self, response: Response) -> float:
-        excess = max(0.0, 2 * len(response.tokens) / self.rollout.longest_response - 1)
-        return self.rollout.length_penalty * excess
+    def length_penalty(self, response: Response, is_rewrite: bool) -> float:
+        """The charge for a reply. A note `is_rewrite` unless it is appended to a log."""
+        return self._charge(response, self.rollout.longest_response)
+
+    def _charge(self, response: Response, limit: int) -> float:
+        return self.rollout.length_penalty * max(0.0, 2 * len(response.tokens) / limit - 1)
 
 
 class ListedFormat(ReplyFormat):
@@ -230,8 +317,8 @@ class ListedFormat(ReplyFormat):
                 raise UserError(f"rollout.note_words: '{word}' is not one token for this model.")
         return sorted({codec.encode(word)[0] for word in words}) or codec.text_tokens()
 
-    def length_penalty(self, response: Response) -> float:
-        return 0.0
+    def length_penalty(self, response: Response, is_rewrite: bool) -> float:
+        return self._charge(response, self.rollout.longest_note) if is_rewrite else 0.0
 
 
 def reply_format(rollout: RolloutSettings) -> ReplyFormat:

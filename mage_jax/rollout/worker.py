@@ -3,6 +3,7 @@
 It answers each `Delivery` with one `Report`, and exits as soon as its parent has gone.
 """
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import gc
@@ -11,23 +12,25 @@ import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
 from multiprocessing.connection import Connection
 
 from mage_jax.config.settings import Settings
 from mage_jax.errors import RunError, UserError
 from mage_jax.games.registry import load_game
+from mage_jax.rollout.chat_episodes import runner_for
 from mage_jax.rollout.lookahead import Answer, Answers, replaying
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
-from mage_jax.rollout.models import ChatRequest, Playing
+from mage_jax.rollout.models import ChatRequest, Pending, Playing
 from mage_jax.rollout.records import Matchup, MetaEpisode
 from mage_jax.tokens.codec import Codec
 from mage_jax.tokens.requests import Request
 from mage_jax.tokens.template import ChatFormat
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_QUIET_SECONDS, _MOST_SETTLING_SECONDS = 0.005, 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,36 +85,44 @@ class Worker:
             game = load_game(settings.game.name, settings.game.options)
             for held_out, limit in setup.longest_prompts.items():
                 own = settings.with_prompt_tokens(limit)
-                self._runners[label, held_out] = MetaEpisodeRunner(game, own, codec)
+                self._runners[label, held_out] = runner_for(game, own, codec)
         self._playing: dict[int, Playing[MetaEpisode]] = {}
-        self._slow: dict[int, Future] = {}
+        self._slow: dict[int, Pending] = {}
 
     def advance(self, delivery: Delivery) -> Report:
         for key, matchup in delivery.matchups.items():
             self._playing[key] = self._runners[matchup.game, matchup.held_out].play(matchup)
         for key, answers in delivery.earlier.items():
             self._playing[key] = replaying(self._playing[key], answers)
-        done = [key for key, future in self._slow.items() if future.done()]
-        results = {key: self._slow.pop(key).result() for key in done}
         report = Report()
-        for key, answer in (
-            dict.fromkeys(delivery.matchups) | delivery.responses | results
-        ).items():
+        self._resume(dict.fromkeys(delivery.matchups) | delivery.responses, report)
+        # Most waits are only for a task's own code. Catching those now keeps a group in one round.
+        deadline = time.monotonic() + _MOST_SETTLING_SECONDS
+        while self._slow and time.monotonic() < deadline:
+            futures = [each.future for each in self._slow.values()]
+            concurrent.futures.wait(futures, _QUIET_SECONDS)
+            if not (over := [key for key, pending in self._slow.items() if pending.is_over()]):
+                break
+            self._resume(dict.fromkeys(over), report)
+        if delivery.last:
+            self._playing.clear()
+            self._slow.clear()
+        report.waiting.update(self._slow)
+        return report
+
+    def _resume(self, answers: Mapping[int, Answer | None], report: Report) -> None:
+        for key, answer in answers.items():
+            self._slow.pop(key, None)
             try:
                 awaited = self._playing[key].send(answer)
             except StopIteration as stop:
                 report.finished[key] = stop.value
                 del self._playing[key]
                 continue
-            if isinstance(awaited, Future):
+            if isinstance(awaited, Pending):
                 self._slow[key] = awaited
             else:
                 report.requests[key] = awaited
-        if delivery.last:
-            self._playing.clear()
-            self._slow.clear()
-        report.waiting.update(self._slow)
-        return report
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Protocol
@@ -78,6 +78,15 @@ class _WorkerProcess:
         self.process.wait()
 
 
+def _check_some_finished(played: Iterable[MetaEpisode]) -> None:
+    finished = [each.finished for meta in played for each in meta.row_outcomes]
+    if len(finished) > 1 and not any(finished):
+        raise RunError(
+            "Every episode of the chat task ran out of time, turns or context. Raise its `timeout`,"
+            " and see that `run` never blocks: give such work to asyncio.to_thread."
+        )
+
+
 class GameWorkers:
     """This machine's game-worker processes.
 
@@ -142,6 +151,7 @@ class GameWorkers:
             ahead.note_answers(self._answered_calls())
         ahead.note_answers(sampler.begun())
         self._give_up()
+        _check_some_finished(finished.values())
         return [finished[key] for key in range(len(matchups))]
 
     def _start_calls(self, requests: Mapping[int, Request | ChatRequest]) -> dict[int, Request]:

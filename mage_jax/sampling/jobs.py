@@ -15,6 +15,7 @@ from mage_jax.tokens.requests import (
     Free,
     Request,
     Response,
+    SamplingOptions,
     Segment,
     Tokens,
     allowed_tokens,
@@ -95,12 +96,21 @@ class Draft:
 
     def _count_until_tag(self, segment: Free, tokens: Sequence[int]) -> int:
         """How many of `tokens` come up to the tag. The device knows only stop tokens and limits."""
+        if self._reaches_stop(segment, self.written + tuple(tokens)):
+            ends = (self.written + tuple(tokens[:count]) for count in range(1, len(tokens) + 1))
+            return 1 + [self._reaches_stop(segment, each) for each in ends].index(True)
         recent = self.written[-len(segment.until) :] + tuple(tokens)
         if segment.until and segment.until[:-1] in self.codec.decode(recent):
             for count in range(1, len(tokens)):
                 if self._reaches_tag(segment, self.written + tuple(tokens[:count])):
                     return count
         return len(tokens)
+
+    def _reaches_stop(self, segment: Free, written: Tokens) -> bool:
+        if not segment.stop or self._thinking(segment, written):
+            return False
+        said = self.codec.decode(written).rpartition(END_THINKING)[2]
+        return any(each in said for each in segment.stop)
 
     def _reaches_tag(self, segment: Free, written: Tokens) -> bool:
         """Whether the last token of `written` completes the tag, but for its closing bracket.
@@ -119,7 +129,7 @@ class Draft:
 
     def _ended_if_due(self, segment: Free, response: Response, written: Tokens) -> Response:
         tokens = response.tokens
-        stopped = tokens[-1] in self.stop_tokens
+        stopped = tokens[-1] in self.stop_tokens or self._reaches_stop(segment, written)
         tagged = bool(segment.until) and not stopped and self._reaches_tag(segment, written)
         if not (stopped or tagged or len(tokens) >= segment.limit):
             return response
@@ -148,6 +158,7 @@ class Job:
     prompt: Tokens
     draft: Draft
     members: list[Member]
+    options: SamplingOptions
     allocation: Allocation = NO_PAGES
 
     @property
@@ -165,16 +176,20 @@ class Job:
         _, seed = member
         return seeds.uniform(seed, len(self.draft.response.tokens) + ahead)
 
-    def uniforms(self, greedy: bool) -> list[float]:
-        """Each member's number for the next token. If it is `greedy`, one draw serves them all."""
-        return [0.0] if greedy else [self.uniform(member) for member in self.members]
+    def uniforms(self) -> list[float]:
+        """Each member's number for the next token. If it is greedy, one draw serves them all."""
+        return (
+            [0.0]
+            if self.options.temperature == 0
+            else [self.uniform(member) for member in self.members]
+        )
 
     def branch(
         self, members: list[Member], tokens: Sequence[int], logprobs: Sequence[float]
     ) -> "Job":
         """A job without pages, for the `members` who drew these tokens next."""
         draft = self.draft.extended(tokens, logprobs) if tokens else self.draft
-        return Job(self.policy, self.prompt, draft, members)
+        return Job(self.policy, self.prompt, draft, members, self.options)
 
     def split(self, tokens: Sequence[int], logprobs: Sequence[float]) -> list["Job"]:
         """A branch for each distinct token of those drawn with `uniforms`."""
@@ -210,13 +225,19 @@ class Job:
         return [staying, *left]
 
 
-def make_jobs(requests: Mapping[int, Request], codec: Codec, stop_tokens: Tokens) -> list[Job]:
-    """One job for each set of requests that differ only in their seeds."""
+def make_jobs(
+    requests: Mapping[int, Request], codec: Codec, stop_tokens: Tokens, options: SamplingOptions
+) -> list[Job]:
+    """One job for each set of requests that differ only in their seeds.
+
+    Args:
+      options: For the requests that have none of their own.
+    """
     members = collections.defaultdict(list)
     for key, request in requests.items():
-        asked = (request.policy, request.prompt, request.segments, request.begun)
+        asked = (request.policy, request.prompt, request.segments, request.begun, request.options)
         members[asked].append((key, request.seed))
     return [
-        Job(policy, prompt, Draft.begin(segments, codec, stop_tokens, begun), each)
-        for (policy, prompt, segments, begun), each in members.items()
+        Job(policy, prompt, Draft.begin(segments, codec, stop_tokens, begun), each, own or options)
+        for (policy, prompt, segments, begun, own), each in members.items()
     ]

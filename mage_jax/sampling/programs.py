@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.struct
@@ -13,20 +14,11 @@ from mage_jax.models import attention, products
 from mage_jax.models.decoder import Attend, Decoder, Variables
 from mage_jax.models.products import FORBIDDEN
 from mage_jax.sampling.cache import CacheBackend, Queries, SamplerShapes
-from mage_jax.tokens.requests import Tokens
+from mage_jax.tokens.requests import SamplingOptions, Tokens
 
 _BLOCK = 128
 # The GPU compiler would join the matrices that one input meets, by copying them for every token.
 _NO_JOINED_WEIGHTS = {"xla_gpu_dot_merger_threshold_mb": 0}
-
-
-@flax.struct.dataclass
-class SamplingOptions:
-    """How to draw. Temperature 0 is greedy; `top_k` 0 and `top_p` 1 cut nothing."""
-
-    temperature: float
-    top_k: int = flax.struct.field(pytree_node=False, default=0)
-    top_p: float = flax.struct.field(pytree_node=False, default=1.0)
 
 
 @flax.struct.dataclass
@@ -187,7 +179,8 @@ def draw(
     weights = jnp.exp(logits)
     total = each(weights.sum(axis=-1))
     # Greedy decoding draws among the best alone, and takes the first of them.
-    blocks = _vocabulary_blocks(jnp.where(greedy, logits == 0, weights))
+    blocks = _vocabulary_blocks(jnp.where(_by_row(greedy), logits == 0, weights))
+    greedy = each(greedy) if jnp.ndim(greedy) else greedy
     # Finding the block and then the place in it spares a slow running sum over the vocabulary.
     sums = each(blocks.sum(axis=-1))
     block, rest = _search(sums, jnp.where(greedy, 0, uniforms) * sums.sum(axis=-1))
@@ -201,14 +194,35 @@ def draw(
 
 def shape_logits(logits: jax.Array, options: SamplingOptions) -> jax.Array:
     """Applies the temperature, then top-k, then top-p."""
-    logits /= jnp.where(options.temperature == 0, 1, options.temperature)
-    if not options.top_k and options.top_p == 1:
-        return logits
-    best, _ = jax.lax.top_k(logits, min(options.top_k or logits.shape[-1], logits.shape[-1]))
-    chances = jax.nn.softmax(best)
-    kept = jnp.cumsum(chances, axis=-1) - chances < options.top_p
-    floor = jnp.where(kept, best, jnp.inf).min(axis=-1, keepdims=True)
-    return jnp.where(logits >= floor, logits, FORBIDDEN)
+    logits /= _by_row(jnp.where(options.temperature == 0, 1, options.temperature))
+    if options.top_k is not None:
+        least = jnp.where(options.top_k > 0, options.top_k, logits.shape[-1])
+        logits = _fewest_best(logits, lambda kept: kept.sum(axis=-1) >= least)
+    if options.top_p is not None:
+        chances, mass = jax.nn.softmax(logits), jnp.where(options.top_p < 1, options.top_p, jnp.inf)
+        logits = _fewest_best(logits, lambda kept: (chances * kept).sum(axis=-1) >= mass)
+    return logits
+
+
+def _by_row(option: Any) -> Any:
+    """An option that may have a value for each row, so that it broadcasts over their logits."""
+    return option[..., None] if jnp.ndim(option) else option
+
+
+def _fewest_best(logits: jax.Array, suffice: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Forbids all below the highest floor at which those that are kept `suffice`.
+
+    The floor is found bit by bit, which costs less than sorting, and lets each row have its own.
+    """
+    bits = jax.lax.bitcast_convert_type(logits + 0.0, jnp.uint32)
+    ranks = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(2**31))  # In the order of the logits.
+
+    def settle(step: jax.Array, floor: jax.Array) -> jax.Array:
+        higher = floor | jnp.uint32(2**31) >> step.astype(jnp.uint32)
+        return jnp.where(suffice(ranks >= higher[..., None]), higher, floor)
+
+    floor = jax.lax.fori_loop(0, 32, settle, jnp.zeros(logits.shape[:-1], jnp.uint32))
+    return jnp.where(ranks >= floor[..., None], logits, FORBIDDEN)
 
 
 def _forward(

@@ -1,7 +1,7 @@
 """A host's sampler: a KV cache for each replica of the model, lent to one scheduler at a time."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,10 +13,10 @@ from mage_jax.models import sharding
 from mage_jax.models.decoder import Decoder, Variables
 from mage_jax.sampling import accelerators, cpu
 from mage_jax.sampling.cache import CacheBackend, is_slow
-from mage_jax.sampling.programs import SamplerSpec, SamplingOptions
+from mage_jax.sampling.programs import SamplerSpec
 from mage_jax.sampling.scheduler import Device, Scheduler, Usage
 from mage_jax.tokens.codec import Codec
-from mage_jax.tokens.requests import Request, Response
+from mage_jax.tokens.requests import Request, Response, SamplingOptions
 
 
 def choose_backend(decoder: Decoder, attention: str) -> CacheBackend:
@@ -61,6 +61,11 @@ class Replicas:
     def begun(self) -> dict[int, Response]:
         """What has been drawn so far for each request that has no response yet."""
         return {key: begun for each in self.schedulers for key, begun in each.begun().items()}
+
+    def cancel(self, keys: Collection[int]) -> None:
+        for each in self.schedulers:
+            each.cancel(keys)
+        self._loads = [len(each.begun()) for each in self.schedulers]
 
     def _deal(self, requests: Mapping[int, Request]) -> list[dict[int, Request]]:
         """Gives no replica more than an even share.

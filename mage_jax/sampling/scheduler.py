@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,9 +19,8 @@ from mage_jax.sampling.batches import Span, decode_batch, padded, prefill_batche
 from mage_jax.sampling.cache import SamplerShapes
 from mage_jax.sampling.jobs import Job, make_jobs
 from mage_jax.sampling.pages import PageTable
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.tokens.codec import Codec
-from mage_jax.tokens.requests import Choice, Request, Response
+from mage_jax.tokens.requests import Choice, Request, Response, SamplingOptions
 
 _LIKELY_BRANCHES = 8  # The members of a group, which mostly part within a few tokens.
 _MOST_PREFILLED_TOKENS = 2  # See `Scheduler._decodes`.
@@ -93,7 +92,8 @@ class Scheduler:
 
     def round(self, requests: Mapping[int, Request]) -> dict[int, Response]:
         """Admits what fits, decodes for a while, and returns the responses that have ended."""
-        self._waiting += self._unfinished(make_jobs(requests, self._codec, self._spec.stop_tokens))
+        jobs = make_jobs(requests, self._codec, self._spec.stop_tokens, self._options)
+        self._waiting += self._unfinished(jobs)
         while admitted := self._admit():
             self._advance(admitted, self._start)
         decoding, self._decoding = self._decoding, []
@@ -112,6 +112,16 @@ class Scheduler:
         """What has been drawn so far for each request that has no response yet."""
         jobs = [*self._waiting, *self._decoding]
         return {key: job.draft.response for job in jobs for key, _ in job.members}
+
+    def cancel(self, keys: Collection[int]) -> None:
+        """Gives up these requests, and frees the rows and pages that served only them."""
+        for job in (*self._waiting, *self._decoding):
+            job.members = [member for member in job.members if member[0] not in keys]
+        for job in self._decoding:
+            if not job.members:
+                self._table.release(job.allocation)
+        self._waiting = collections.deque(job for job in self._waiting if job.members)
+        self._decoding = [job for job in self._decoding if job.members]
 
     def cached(self, request: Request) -> int:
         """How many pages of the request's prompt are in the cache."""
@@ -172,7 +182,8 @@ class Scheduler:
                 same_segment = first.draft.response.ends == job.draft.response.ends
                 decodes_on = same_segment and self._decodes(job)
                 waiting = self._unfinished(others if decodes_on else [first, *others])
-                if waiting:  # They need not compute again what this job has written.
+                # Neither they nor a chat's next turn need compute again what this job has written.
+                if waiting or (self._decodes(job) and not decodes_on):
                     computed = job.sequence + first.draft.response.drawn[-1].tokens[:-1]
                     job.allocation = self._table.share(job.allocation, policy, computed)
                 if decodes_on:
@@ -201,7 +212,7 @@ class Scheduler:
                 batch = indices[first : first + rows]
                 drawing = [jobs[index] for index in batch]
                 states = hidden[np.resize(batch, self._shapes.row_bucket(len(batch)))]
-                uniforms = [job.uniforms(self._options.temperature == 0) for job in drawing]
+                uniforms = [job.uniforms() for job in drawing]
                 tokens, logprobs = self._draw(variables, drawing, states, uniforms)
                 _check_finite(logprobs, policy)
                 start = 0
@@ -241,23 +252,40 @@ class Scheduler:
     ) -> tuple[np.ndarray, np.ndarray]:
         """A token and its log-probability for each number `by_job`. The jobs are of one kind."""
         uniforms, sources = _draws_of(by_job, len(hidden))
+        options = self._options_of(jobs, hidden.shape[:-1])
         if jobs[0].room > 0:
             writable = self._device.writable
             written = programs.draw_open(
-                self._spec, variables, hidden, writable, uniforms, self._options, sources
+                self._spec, variables, hidden, writable, uniforms, options, sources
             )
             return np.asarray(written.index), np.asarray(written.logprob)
         allowed = [job.draft.allowed for job in jobs]
-        options = padded(allowed, (len(hidden), bucket(max(map(len, allowed)), 2)), -1)
+        tokens = padded(allowed, (len(hidden), bucket(max(map(len, allowed)), 2)), -1)
         drawn = programs.draw_choice(
-            self._spec, variables, hidden, options, uniforms, self._options, sources
+            self._spec, variables, hidden, tokens, uniforms, options, sources
         )
         indices, logprobs = map(np.array, drawn)
         for row, job in enumerate(jobs):
             if isinstance(choice := job.draft.segment, Choice) and choice.dictated:
                 token = choice.dictated[len(job.draft.written)]
                 indices[sources == row] = allowed[row].index(token)
-        return options[sources, indices], logprobs[sources, indices]
+        return tokens[sources, indices], logprobs[sources, indices]
+
+    def _options_of(self, jobs: Sequence[Job], rows: tuple[int, ...]) -> SamplingOptions:
+        """Our own, or if a job has others, arrays of the shape `rows`, whose first are `jobs`."""
+        if all(job.options is self._options for job in jobs):
+            return self._options
+        temperature, top_k, top_p = zip(*(job.options for job in jobs), strict=True)
+
+        def by_row(values: Sequence[Any], otherwise: int, dtype: Any) -> np.ndarray:
+            return np.resize(np.array([each or otherwise for each in values], dtype), list(rows))
+
+        options = SamplingOptions(by_row(temperature, 0, np.float32))
+        if not any(top_k + top_p):
+            return options
+        return options._replace(
+            top_k=by_row(top_k, 0, np.int32), top_p=by_row(top_p, 1, np.float32)
+        )
 
     def _decode(self, policy: str, jobs: Sequence[Job]) -> list[list[Job]]:
         """Decodes a round with each job's first member, whom the others follow while they can."""
@@ -280,7 +308,7 @@ class Scheduler:
             device.cache,
             rows,
             device.writable,
-            self._options,
+            self._options_of(jobs, shape),
         )
         parts = (drawn.index, drawn.logprob, drawn.low, drawn.high)
         columns = [np.asarray(part).reshape(uniforms.shape).T for part in parts]

@@ -12,6 +12,7 @@ from rich.markup import escape
 from rich.table import Table
 
 from mage_jax.config.mixture import MAIN
+from mage_jax.errors import printable
 from mage_jax.games.protocol import Yardsticks
 from mage_jax.rollout.endpoints import ApiUsage
 from mage_jax.rollout.records import MOST_EPISODES_SHOWN, reported_episodes
@@ -19,7 +20,7 @@ from mage_jax.rollout.records import MOST_EPISODES_SHOWN, reported_episodes
 WHOLE_POOL = "all"  # The opponent's name in rows for the whole weighted training pool.
 _EPISODES_IN_A_TABLE = 3  # With their standard errors, so many fit in 80 columns.
 # JSON has these only where they hold something.
-_OPTIONAL = ("games", "api_usage", "since_switch", "crossed")
+_OPTIONAL = ("games", "api_usage", "since_switch", "crossed", "metrics")
 _TURN_SHARES = {
     "invalid_share": "invalid turns %",
     "cut_off_share": "cut-off turns %",
@@ -45,6 +46,7 @@ class ScoreRow:
         the reflection before it: those with no usable tag, at the limit, or with memory left out.
       opponent_invalid_share: The same of the language models in the other seats, if any.
       control_exact: Whether `control` is exact too. It takes more trials, so it may be sampled.
+      turn_tokens: The mean length of a prompt and its reply, in those turns of the agent.
     """
 
     opponent: str
@@ -67,6 +69,7 @@ class ScoreRow:
     control_stderr: float | None = None
     control_exact: bool = False
     opponent_invalid_share: float | None = None
+    turn_tokens: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +111,7 @@ class Evaluation:
       since_switch: Under `population.switch_every`, the scores of the first episode after a switch,
         of the second, and so on.
       crossed: Each writer with each reader, if that was asked for.
+      metrics: The mean over all episodes of the game's own, named as in `metrics.jsonl`.
     """
 
     rows: tuple[ScoreRow, ...]
@@ -118,6 +122,7 @@ class Evaluation:
     api_usage: ApiUsage | None = None
     since_switch: tuple[EpisodeScore, ...] = ()
     crossed: tuple[Pairing, ...] = ()
+    metrics: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of_games(cls, games: Mapping[str, "Evaluation"], usage: ApiUsage) -> "Evaluation":
@@ -154,6 +159,10 @@ class Evaluation:
         parts: list[RenderableType] = [*map(self._table, _columns(last))]
         if len(shown) < last or (self.yardsticks and self.yardsticks.best_total is not None):
             parts.append(self._totals_table())
+        if any(value or name.startswith("metric/") for name, value in self.metrics.items()):
+            parts.append(table := _new_table("Mean of all episodes", "value"))
+            for name, value in self.metrics.items():
+                table.add_row(escape(printable(name.removeprefix("metric/"))), _figure(value))
         if self.since_switch:
             parts += _score_tables("Since the last switch", {"agent": self.since_switch})
         if self.crossed:

@@ -153,7 +153,18 @@ def score(
         totals=totals,
         since_switch=_since_switch(pooled, settings.population.switch_every) if switching else (),
         crossed=_crossed(play, pooled) if crossed else (),
+        metrics=_own_metrics(trials, played, mixes[WHOLE_POOL]),
     )
+
+
+def _own_metrics(
+    trials: Sequence[Trial], played: Sequence[MetaEpisode], mix: Mix
+) -> dict[str, float | None]:
+    samples = collections.defaultdict(list)
+    for trial, meta in zip(trials, played, strict=True):
+        for name, value in meta.own_metrics() if trial.lineup in mix else ():
+            samples[name].append(Sample(value, trial.weight * mix[trial.lineup], None))
+    return {name: mean(each) for name, each in sorted(samples.items())}
 
 
 def _estimate(episode: int, samples: Sequence[Sample]) -> EpisodeScore:
@@ -247,8 +258,8 @@ def _row(
         reached = (result for result in results if len(result.outcomes) >= episode)
         return [result.sample(value(result.outcomes[episode - 1])) for result in reached]
 
-    def share_of_turns(holds: Callable[[Turn], bool]) -> float | None:
-        return mean([r.sample(holds(turn)) for r in results for turn in r.turns.get(episode, ())])
+    def mean_of_turns(value: Callable[[Turn], float]) -> float | None:
+        return mean([r.sample(value(turn)) for r in results for turn in r.turns.get(episode, ())])
 
     theirs = [r.sample(turn.invalid) for r in results for turn in r.opponent_turns.get(episode, ())]
     scores = measure(lambda outcome: outcome.score)
@@ -274,10 +285,11 @@ def _row(
         gain=None if own is None or control is None else own - control,
         gain_stderr=standard_error(gains),
         exact=all(result.trial.exact for result in results),
-        invalid_share=share_of_turns(lambda turn: turn.invalid),
-        cut_off_share=share_of_turns(lambda turn: turn.cut_off),
-        memory_dropped_share=share_of_turns(lambda turn: turn.dropped > 0),
+        invalid_share=mean_of_turns(lambda turn: turn.invalid),
+        cut_off_share=mean_of_turns(lambda turn: turn.cut_off),
+        memory_dropped_share=mean_of_turns(lambda turn: turn.dropped > 0),
         opponent_invalid_share=mean(theirs),
+        turn_tokens=mean_of_turns(lambda turn: len(turn.prompt) + len(turn.response.tokens)),
         control_stderr=standard_error(borrowed),
         control_exact=bool(controls) and all(each.trial.exact for each in controls),
     )

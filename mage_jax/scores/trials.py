@@ -127,6 +127,7 @@ def control_trials(
                 Trial(_with_memory(played[i], memory, adapts), first.lineup, first.weight, False, i)
                 for i in indices
                 for memory in donors.draw(trials[i])
+                if memory.episode <= len(played[i].outcomes)  # Groups of rows differ in length.
             )
         elif adapts:
             exact += (

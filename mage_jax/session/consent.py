@@ -20,7 +20,8 @@ from mage_jax.population.pool import named_opponents
 from mage_jax.rollout.contestants import Script
 
 Part = Literal["games", "opponents", "prompts", "learning"]
-PLAYING: tuple[Part, ...] = ("games", "opponents", "prompts")
+SERVING: tuple[Part, ...] = ("prompts",)
+PLAYING: tuple[Part, ...] = ("games", "opponents", *SERVING)
 TRAINING: tuple[Part, ...] = (*PLAYING, "learning")
 
 

@@ -139,7 +139,9 @@ def _asked_in(turn: dict[str, Any], forms: Sequence[Sequence[str]]) -> Conversat
       forms: The texts that the template puts round each set of messages that the run could send.
     """
     if "messages" in turn:
-        return Conversation(tuple(map(read_message, turn["messages"])))
+        return Conversation(
+            tuple(map(read_message, turn["messages"])), _tools(turn.get("tools", []))
+        )
     for opening, *between, closing in filter(None, forms):
         text = turn["prompt"].removeprefix(opening).removesuffix(closing)
         if turn["prompt"].startswith(opening) and all(each in text for each in between):

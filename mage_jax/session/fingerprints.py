@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 from mage_jax import paths, user_code
@@ -9,6 +10,8 @@ from mage_jax.config import mixture
 from mage_jax.config.settings import SCRIPTED, Settings
 from mage_jax.errors import UserError, printable
 from mage_jax.games import registry
+from mage_jax.games.chat.task_set import TaskSet
+from mage_jax.games.protocol import Game
 from mage_jax.models.hub import read_json
 from mage_jax.population.pool import outsiders
 from mage_jax.rollout.contestants import OtherRun, Pretrained
@@ -17,11 +20,11 @@ from mage_jax.workdir import storage
 from mage_jax.workdir.layout import Workdir
 
 
-def store(workdir: Workdir, settings: Settings) -> None:
+def store(workdir: Workdir, settings: Settings, games: Iterable[Game]) -> None:
     """Records the user's code, the games' data and outside opponents as they are now."""
-    stored = _read(workdir) | {
-        "files": {path: paths.fingerprint(path) for path in _files(settings)}
-    }
+    data = (str(game.file.absolute()) for game in games if isinstance(game, TaskSet) and game.file)
+    files = {path: paths.fingerprint(path) for path in [*_files(settings), *data]}
+    stored = _read(workdir) | {"files": files}
     storage.write(workdir.fingerprints, json.dumps(stored, indent=2) + "\n")
 
 

@@ -110,7 +110,7 @@ def store_settings(workdir: Workdir, session: Session) -> None:
     """Records the config, the wording that it comes to, and the files that it names."""
     workdir.write_settings(session.settings)
     storage.write(workdir.prompts, describe_wording(session))
-    fingerprints.store(workdir, session.settings)
+    fingerprints.store(workdir, session.settings, (each.game for each in session.games.values()))
 
 
 def describe_wording(session: Session) -> str:

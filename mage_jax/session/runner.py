@@ -12,9 +12,9 @@ from mage_jax.models.decoder import Variables
 from mage_jax.rollout.lookahead import HeadStart, Lookahead
 from mage_jax.rollout.records import Matchup, MetaEpisode
 from mage_jax.rollout.workers import GameWorkers
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.sampling.scheduler import Usage
+from mage_jax.tokens.requests import SamplingOptions
 
 _MOST_DEALT_AT_ONCE = 8
 

@@ -24,12 +24,11 @@ from mage_jax.models.spec import ModelSpec
 from mage_jax.population.pool import Population, other_player
 from mage_jax.rollout.contestants import AGENT, Contestant
 from mage_jax.rollout.endpoints import Endpoints
-from mage_jax.rollout.models import ChatRequest, Playing
+from mage_jax.rollout.models import ChatRequest, Playing, drive
 from mage_jax.rollout.prompts import Prompter
 from mage_jax.rollout.rehearsal import measure, rehearse
 from mage_jax.rollout.worker import collecting_rarely
 from mage_jax.rollout.workers import GameWorkers
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
 from mage_jax.session import consent, fingerprints, sources
 from mage_jax.session.runner import RolloutRunner
@@ -38,18 +37,19 @@ from mage_jax.session.settings import (
     for_playing,
     for_training,
     load_games,
+    with_rates,
 )
 from mage_jax.session.sizes import Sizes, work_out
 from mage_jax.session.weights import ModelWeights, Policies, make_spec
 from mage_jax.tokens.codec import Codec
-from mage_jax.tokens.requests import Request
+from mage_jax.tokens.requests import Request, SamplingOptions
 from mage_jax.tokens.template import Template
 from mage_jax.workdir import storage
 from mage_jax.workdir.checkpoints import read_weights
 from mage_jax.workdir.layout import Workdir
 
 _REHEARSED_EPISODES = 8
-Purpose = Literal["train", "play", "serve", "plan"]
+Purpose = Literal["train", "play", "call", "serve", "plan"]
 T = TypeVar("T")
 
 
@@ -111,7 +111,7 @@ class Session:
         """Raises `UserError` unless the games' prompts, the limits and the model fit each other."""
         settings, rehearsed = self.settings, []
         evaluated = settings.eval.episodes if self.purpose == "play" else 0
-        for each in self.games.values() if self.purpose != "serve" else ():
+        for each in self.games.values() if self.purpose not in ("call", "serve") else ():
             prompter = Prompter(each.game, each.settings)
             turns = rehearse(each.game, prompter, _REHEARSED_EPISODES)
             rehearsed.append(
@@ -134,7 +134,7 @@ class Session:
         cache, sequence = memory.most_cache_tokens(settings, shape), sizes.expected_sequence
         if self.purpose != "train":  # A cache that was sized for a pod's host may not fit here.
             fitting = min(settings.sampler.cache_tokens, max(cache, sequence))
-            rows = 1 if self.purpose == "serve" else settings.sampler.rows
+            rows = 1 if self.purpose == "call" else settings.sampler.rows
             sampler = dataclasses.replace(settings.sampler, cache_tokens=fitting, rows=rows)
             settings = dataclasses.replace(settings, sampler=sampler)
         elif settings.rollout.prompt_tokens:
@@ -158,7 +158,8 @@ class Session:
     def eval_options(self) -> SamplingOptions:
         """How evaluation samples."""
         evaluation = self.settings.eval
-        return SamplingOptions(evaluation.temperature, evaluation.top_k, evaluation.top_p)
+        top_p = evaluation.top_p if evaluation.top_p < 1 else None
+        return SamplingOptions(evaluation.temperature, evaluation.top_k or None, top_p)
 
     def read_trained(self, step: int | None = None) -> tuple[Any, Population]:
         """The run's trained weights and population after `step`; with no run, untrained ones."""
@@ -188,17 +189,17 @@ def open_session(
     """Prepares the process, and resolves the settings. It loads no game or model.
 
     Args:
-      config: The config to use, whose code the user has thereby named. To play or serve, it may be
-        None for the run's own.
+      config: The config to use, whose code the user has thereby named. Unless it is
+        to train or plan, it may be None for the run's own.
       location: The work directory. Without one, the model is untrained.
-      purpose: To `train` in that directory, to `play` its games on the devices here, to `serve`
-        its model with no game, or to `plan` for other devices.
+      purpose: To `train` in that directory, to `play` its games on the devices here, to `call`
+        its model with no game, to `serve` it to many at once, or to `plan` for other devices.
       trust_code: Whether to run the code that the run's own config names, whoever wrote it.
     """
     workdir = None if location is None else Workdir(location)
     if purpose == "plan":
         start_up(described=True)
-        return Session(freeze(config), purpose=purpose)
+        return Session(with_rates(freeze(config)), purpose=purpose)
     if purpose != "train":
         start_up()
         settings = for_playing(config, workdir)
@@ -234,16 +235,11 @@ class LocalRunner:
     def finish(self, playing: Playing[T], before_response: Callable[[], None] = lambda: None) -> T:
         """Answers each request of `playing`, and returns its result."""
         scheduler = self._sampler.serving(self._policies, self._options)
-        response: Any = None
-        while True:
-            try:
-                request = playing.send(response)
-            except StopIteration as stop:
-                return stop.value
+
+        def respond(request: Request | ChatRequest) -> Any:
             before_response()
-            if isinstance(request, Request):
-                (response,) = scheduler.complete([request])
-            elif isinstance(request, ChatRequest):
-                response = self._endpoints.call(request)
-            else:
-                response = request.result()
+            if isinstance(request, ChatRequest):
+                return self._endpoints.call(request)
+            return scheduler.complete([request])[0]
+
+        return drive(playing, respond)

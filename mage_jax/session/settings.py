@@ -15,6 +15,7 @@ from mage_jax.config.inputs import with_file_read
 from mage_jax.config.settings import SCRIPTED, LossSettings, MeshSettings, Settings
 from mage_jax.config.validation import freeze
 from mage_jax.errors import UserError
+from mage_jax.games.chat.task_set import TaskSet
 from mage_jax.games.checks import quick_check
 from mage_jax.games.episodes import random_moves
 from mage_jax.games.protocol import Game
@@ -152,7 +153,12 @@ def load_games(settings: Settings) -> dict[str, LoadedGame]:
 def _load_checked(settings: Settings) -> LoadedGame:
     name, replies = settings.game.name, reply_format(settings.rollout)
     game = load_game(name, settings.game.options)
-    if name in ADAPTERS or name not in BUILT_IN:
+    if isinstance(game, TaskSet):
+        longest, episodes = max(map(len, game.groups[False])), settings.rollout.episodes
+        if longest > episodes:
+            message = "Groups have up to %d rows, of which rollout.episodes plays %d in a row."
+            logging.getLogger(__name__).info(message, longest, episodes)
+    elif name in ADAPTERS or name not in BUILT_IN:
         named = [*named_opponents(settings), *other_player(settings)]
         has_endpoint = any(isinstance(each, Endpoint) for each in named)
         with printing_to_stderr():

@@ -21,13 +21,12 @@ from mage_jax.population.matchmaking import demonstration_matchups
 from mage_jax.population.pool import Population
 from mage_jax.rollout.players import scripted_notes
 from mage_jax.rollout.rehearsal import rehearse
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.session import recovery
 from mage_jax.session.conversations import Lesson, read_chat_file, read_transcripts
 from mage_jax.session.recovery import saving_if_cut_short
 from mage_jax.session.runner import RolloutRunner
 from mage_jax.session.session import Session
-from mage_jax.tokens.requests import given_response
+from mage_jax.tokens.requests import SamplingOptions, given_response
 from mage_jax.workdir import logs, storage
 from mage_jax.workdir.checkpoints import CheckpointStore
 from mage_jax.workdir.layout import Workdir
@@ -100,8 +99,8 @@ def open_source(session: Session) -> Source:
     """The source that the config names. All of it is checked now, before anything is compiled."""
     settings = session.settings
     if settings.warm_start.source == SCRIPTED:
-        last = rehearse(session.game, session.prompter, 1)[-1]
-        scripted_notes(session.game, last.view, settings.warm_start.notes)
+        for last in rehearse(session.game, session.prompter, 1)[-1:]:
+            scripted_notes(session.game, last.view, settings.warm_start.notes)
         return functools.partial(_scripted, session)
     path = storage.resolve(settings.warm_start.source)
     lines = read_transcripts(Workdir(path)) if path.is_dir() else read_chat_file(path)

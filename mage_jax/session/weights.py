@@ -1,25 +1,32 @@
 """The starting model on this machine's devices, and the policies of all who play with it."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mage_jax.config.mixture import MAIN
 from mage_jax.config.settings import SCRIPTED, ModelSettings, Settings
 from mage_jax.devices.placement import Placement, place
-from mage_jax.errors import UserError
+from mage_jax.errors import RunError, UserError
+from mage_jax.games.chat.task_set import TaskSet
 from mage_jax.games.registry import LoadedGame
 from mage_jax.learning.gradient import Constants
 from mage_jax.models import sharding, weights
 from mage_jax.models.decoder import Variables
 from mage_jax.models.hub import ModelFiles
-from mage_jax.models.spec import ModelSpec, random_spec
+from mage_jax.models.spec import ModelSpec, frequent_phrases, random_spec, tiny_chat
+from mage_jax.population.matchmaking import demonstration_matchups
 from mage_jax.population.pool import outsiders
+from mage_jax.rollout.chat_episodes import ChatRunner
 from mage_jax.rollout.contestants import (
     FROZEN,
     Contestant,
@@ -29,17 +36,20 @@ from mage_jax.rollout.contestants import (
     Pretrained,
     Snapshot,
 )
+from mage_jax.rollout.models import ChatResponse, Playing, drive
 from mage_jax.rollout.players import scripted_notes
 from mage_jax.rollout.prompts import Prompter
+from mage_jax.rollout.records import MetaEpisode
 from mage_jax.rollout.rehearsal import rehearse
 from mage_jax.rollout.replies import TAGS, Guided, reply_format
 from mage_jax.session.settings import without_learning
 from mage_jax.session.sources import files_of, source_of, thinks
 from mage_jax.tokens.codec import Codec, same_vocabulary
+from mage_jax.user_code import printing_to_stderr
 from mage_jax.workdir.checkpoints import read_snapshot, read_warm_start, read_weights
 from mage_jax.workdir.layout import Workdir
 
-_REHEARSED_EPISODES = 256
+_REHEARSED_EPISODES, _REHEARSED_CHATS = 256, 32
 _MOST_ACTION_TOKENS = 256
 
 
@@ -52,6 +62,8 @@ def make_spec(settings: Settings, games: Mapping[str, LoadedGame], files: ModelF
     words = list(rollout.note_words)
     recalling = bool(settings.prompts.builder)  # Otherwise memory only repeats what is counted.
     for each in games.values():
+        if isinstance(each.game, TaskSet):
+            words += frequent_phrases(_texts_of_random_chats(each))
         prompter = Prompter(each.game, each.settings)
         turns = rehearse(each.game, prompter, _REHEARSED_EPISODES, recalling)
         lines += (line for turn in turns for line in turn.prompt.blocks())
@@ -75,6 +87,25 @@ def make_spec(settings: Settings, games: Mapping[str, LoadedGame], files: ModelF
             parts = {part for note in notes for part in re.split("(?<= )", note, maxsplit=1)}
             words += sorted(parts - {""})[:_MOST_ACTION_TOKENS]
     return random_spec(model, lines, words)
+
+
+def _texts_of_random_chats(loaded: LoadedGame) -> Iterator[str]:
+    """The prompts and replies of some random play, in which every hosted model says only "0"."""
+    warm_start = dataclasses.replace(loaded.settings.warm_start, batch=_REHEARSED_CHATS)
+    game = dataclasses.replace(loaded.settings.game, weight=1.0)
+    settings = dataclasses.replace(loaded.settings, seed=0, game=game, warm_start=warm_start)
+    codec = Codec(tiny_chat([], []))
+    runner = ChatRunner(loaded.game, settings.with_prompt_tokens(0), codec)
+    playing = map(runner.play, demonstration_matchups({MAIN: LoadedGame(loaded.game, settings)}, 1))
+
+    def texts(meta_episode: Playing[MetaEpisode]) -> list[str]:
+        with contextlib.suppress(RunError):  # If "0" was not the cause, training will meet it too.
+            meta = drive(meta_episode, lambda request: ChatResponse("0"))
+            return [text for turn in meta.turns for text in turn.texts(codec)]
+        return []
+
+    with printing_to_stderr(), ThreadPoolExecutor(_REHEARSED_CHATS) as pool:
+        yield from itertools.chain.from_iterable(pool.map(texts, playing))
 
 
 class ModelWeights:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from mage_jax.errors import UserError
-from mage_jax.messages import Conversation, Message
+from mage_jax.messages import Conversation, Message, ToolCall
+from mage_jax.tokens.calls import CALL_TOKENS, CallSyntax, syntax_of
 from mage_jax.tokens.requests import Tokens
 from mage_jax.tokens.template import (
     END_THINKING,
@@ -20,6 +21,10 @@ from mage_jax.tokens.template import (
 )
 
 _SAMPLE = Conversation.asking("Hello.")
+_SAMPLE_TOOL = json.dumps(
+    {"type": "function", "function": {"name": "greet", "description": "Greets.", "parameters": {}}}
+)
+_SAMPLE_CALL = Message("assistant", ("",), tool_calls=(ToolCall("greet", "{}", "call00001"),))
 
 
 class EncodedPrompt(NamedTuple):
@@ -136,9 +141,28 @@ class Codec:
         spaced = self.encode(" A")
         return " " if not self.chat.by_part and reply[: len(spaced)] == spaced else ""
 
+    @functools.cached_property
+    def calls(self) -> CallSyntax:
+        """How the model writes a tool call. Raises `UserError` if it has no way to."""
+        asked = Conversation(_SAMPLE.messages, (_SAMPLE_TOOL,))
+        try:
+            prompt, reply = self.encode_example(asked, _SAMPLE_CALL)
+            if prompt == self.encode_prompt(_SAMPLE).tokens:
+                raise UserError("The chat template leaves out the tools.")
+            return syntax_of(self.decode(reply).rpartition(END_THINKING)[2].strip())
+        except UserError as error:
+            raise UserError(
+                f"This model cannot call tools. {error} Granite, Qwen and Llama 3.1 can."
+            ) from error
+
+    @functools.cached_property
+    def opening_of_call(self) -> Tokens:
+        return tuple(self._full.encode(self.calls.tag).ids)
+
     def text_tokens(self) -> list[int]:
-        """The ids that are plain text, and those that end it."""
-        return sorted(set(range(self.size)) - self._added_tokens | set(self.stop_tokens))
+        """The ids that are plain text or mark a tool call in it, and those that end it."""
+        marks = {at for at in map(self._full.token_to_id, CALL_TOKENS) if at is not None}
+        return sorted(set(range(self.size)) - self._added_tokens | marks | set(self.stop_tokens))
 
 
 def _is_control(token: dict[str, Any], chat: ChatFormat) -> bool:

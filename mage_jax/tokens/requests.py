@@ -2,10 +2,19 @@
 
 import dataclasses
 import functools
+from typing import Any, NamedTuple
 
 from mage_jax.seeds import Seed
 
 Tokens = tuple[int, ...]
+
+
+class SamplingOptions(NamedTuple):
+    """How to draw. Temperature 0 is greedy. On a device, each may be an array with one a row."""
+
+    temperature: Any
+    top_k: Any = None
+    top_p: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,11 +27,13 @@ class Free:
         the tag outside its reasoning, the tag is written for it. Without one, the segment ends
         with a stop token.
       thinking: Whether the segment starts inside a `<think>` block.
+      stop: Texts that end it as a stop token would, once it has written one outside its reasoning.
     """
 
     limit: int
     until: str = ""
     thinking: bool = False
+    stop: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # See `lookahead.digest`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +106,7 @@ class Request:
 
     Attributes:
       begun: The start of the response, if an earlier step drew one.
+      options: In place of the sampler's own.
     """
 
     prompt: Tokens
@@ -102,6 +114,7 @@ class Request:
     seed: Seed
     segments: tuple[Segment, ...]
     begun: Response | None = None
+    options: SamplingOptions | None = None
 
 
 def given_response(tokens: Tokens) -> Response:

@@ -62,6 +62,7 @@ class Workdir:
         self.population = self.root / "population"
         self.tensorboard = self.root / "tensorboard"
         self.league = self.root / "league.json"
+        self.memories = self.root / "memories.sqlite"
         self.wandb_id = self.root / "wandb_id.txt"
         self.compilation_cache = self.root / "compilation_cache"
         self.trial = self.root / ".doctor"

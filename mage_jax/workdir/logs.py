@@ -69,6 +69,11 @@ def transcript_line(
             "kind": turn.kind,
             "anchor": turn.anchor,
             "messages": [message.to_json() for message in turn.conversation.messages],
+            **(
+                {"tools": list(map(json.loads, tools))}
+                if (tools := turn.conversation.tools)
+                else {}
+            ),
             "prompt": prompt,
             "response": response,
             "reward": turn.reward,
@@ -96,7 +101,19 @@ def transcript_line(
             "seat": matchup.seat,
             "scores": [outcome.score for outcome in meta.outcomes],
             "successes": [outcome.success for outcome in meta.outcomes],
+            **_own_outcomes(meta),
             "notes": meta.notes,
             "turns": turns,
         }
     )
+
+
+def _own_outcomes(meta: MetaEpisode) -> dict[str, list[Any]]:
+    """What only some games have, for each episode."""
+    lists: dict[str, list[Any]] = {
+        "rows": [each.row for each in meta.row_outcomes],
+        "unfinished": [not each.finished for each in meta.row_outcomes],
+        "feedback": [each.feedback for each in meta.outcomes],
+        "metrics": [each.metrics for each in meta.outcomes],
+    }
+    return {name: values for name, values in lists.items() if any(values)}

@@ -55,7 +55,6 @@ def nothing_happens(tmp_path, monkeypatch):
         ("--config.game.options.cards=4", "'cards'"),
         ("--config.population.opponents=agressive", "Did you mean 'aggressive'?"),
         ("--config.population.opponents=none", "'none'"),
-        ("--config.population.opponents=", "set population.opponents"),
         ("--config.population.opponents=random=0", "positive weight"),
         ("--config.eval.opponents=equilibrum", "Did you mean 'equilibrium'?"),
         ("--config.eval.opponents=none", "'none'"),

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import mage_jax
 from mage_jax.config.validation import freeze
+from mage_jax.session.settings import with_rates
 from tests.commands import (
     call,
     checkpoint_steps,
@@ -60,7 +61,7 @@ def test_progress_goes_to_standard_error_and_the_scores_to_standard_output(print
 def test_config_json_holds_the_format_the_resolved_config_and_versions(workdir):
     stored = json.loads((workdir / "config.json").read_text())
     assert stored["format"] == 2 and stored["versions"]["jax"] == jax.__version__
-    assert freeze(stored["config"]) == freeze(get_config())
+    assert freeze(stored["config"]) == with_rates(freeze(get_config()))
     assert stored["config"]["credit"]["episode_discount"] == 0.6
 
 

@@ -10,8 +10,8 @@ import pytest
 from mage_jax.devices import costs, hosts, startup
 from mage_jax.models import sharding
 from mage_jax.sampling import accelerators
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
+from mage_jax.tokens.requests import SamplingOptions
 from tests import toy
 
 LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"

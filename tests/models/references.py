@@ -15,6 +15,12 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
 LINEAR = {"rope_type": "linear", "factor": 8.0}
+_GRANITE = {
+    "attention_multiplier": 0.25,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
 
 
 def _mixed(scaling):
@@ -38,6 +44,15 @@ FAMILIES = {
     "olmo2": {},
     "olmo3": _mixed(YARN),
     "gemma3_text": _mixed(LINEAR) | {"head_dim": 16, "query_pre_attn_scalar": 5},
+    "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE
+    | {
+        "shared_intermediate_size": 40,
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "mamba_n_heads": 2,
+    },
 }
 _SHARED = {
     "vocab_size": 64,

@@ -45,7 +45,6 @@ def test_every_other_seat_is_drawn_on_its_own():
         (THREE | {"wieght": 1}, "Did you mean 'weight'"),
         (THREE | {"weight": -1}, "at least 0"),
         (THREE | {"opponents": "aggressive"}, "Unknown opponent 'aggressive'"),
-        ({"name": "kuhn3"}, "opponents"),
     ],
 )
 def test_a_mistake_names_its_game(entry, message):

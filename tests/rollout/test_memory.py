@@ -58,7 +58,7 @@ def wishes_in(text):
 
 def waiter(request, kept=2):
     """Serves the latest wish that it reads of, and notes the `kept` latest."""
-    text = text_of(request).rpartition("Serve ")[0] or text_of(request)
+    text = text_of(request).removeprefix(CAFE.rules)
     if not options_of(request):
         words = [word for word in re.findall(r"\w+", text) if word in TOPICS]
         return say(" ".join(wishes_in(" ".join(words[-1:] if kept == 1 else words)).values()))
@@ -154,6 +154,15 @@ def test_a_note_in_free_text_is_cut_to_its_bound_and_a_reply_without_one_loses_n
     meta = visits(3, replies, constrained=False, note_tokens=5)
     assert [turn.memory for turn in meta.turns[::2]] == ["", *["Your note: abcde"] * 2]
     assert meta.turns[1].cut_off and meta.turns[3].invalid
+
+
+def test_a_rewritten_note_is_charged_for_its_length_and_an_appended_one_is_not():
+    def charges(memory):
+        replies = in_turn("tea", "abc", "tea", "abcde", "tea")
+        meta = visits(3, replies, memory=memory, note_tokens=8, length_penalty=2)
+        return [turn.penalty for turn in meta.turns]
+
+    assert charges("notepad") == [0, 0, 0, 1, 0] and not any(charges("reflection"))
 
 
 def test_a_design_that_does_not_count_episodes_refuses_their_placeholder():

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from mage_jax import RunError, UserError
 from mage_jax.config.settings import GameSettings, RolloutSettings, Settings
 from mage_jax.rollout.contestants import NOBODY
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
-from mage_jax.rollout.models import wait_for
+from mage_jax.rollout.models import Pending, wait_for
 from mage_jax.rollout.worker import Delivery, Worker, WorkerSetup
 from mage_jax.rollout.workers import GameWorkers
 from tests.commands import is_running, wait_until
@@ -72,7 +73,9 @@ def test_a_meta_episode_that_waits_for_something_slow_holds_up_no_other(monkeypa
     slow, plain_play = Future(), MetaEpisodeRunner.play
 
     async def waiting_first(runner, pairing):
-        starts = await wait_for(slow) if pairing.group else pairing.starts
+        if pairing.group:
+            await wait_for(Pending(slow, math.inf))
+        starts = slow.result() if pairing.group else pairing.starts
         return await plain_play(runner, dataclasses.replace(pairing, starts=starts))
 
     def finish(delivery):

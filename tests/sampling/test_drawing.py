@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from mage_jax.models.products import FORBIDDEN
-from mage_jax.sampling.programs import SamplingOptions, draw
+from mage_jax.sampling.programs import draw
+from mage_jax.tokens.requests import SamplingOptions
 
 DRAWS = 2000
 EVENLY = np.float32((np.arange(DRAWS) + 0.5) / DRAWS)

@@ -6,8 +6,8 @@ import pytest
 
 from mage_jax.sampling import accelerators
 from mage_jax.sampling.cache import CacheBackend
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
+from mage_jax.tokens.requests import SamplingOptions
 from tests import toy
 from tests.sampling.test_sampler import RULES, assert_uncached, mixed_requests
 

@@ -10,8 +10,8 @@ from mage_jax.config.settings import Settings
 from mage_jax.devices.placement import place
 from mage_jax.errors import UserError
 from mage_jax.models.architecture import KNOWN
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
+from mage_jax.tokens.requests import SamplingOptions
 from tests import toy
 from tests.commands import read_lines, train
 from tests.sampling.test_sampler import AGENT, assert_uncached, mixed_requests

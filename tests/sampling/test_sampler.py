@@ -11,9 +11,8 @@ from mage_jax.models import attention
 from mage_jax.sampling import accelerators, cpu
 from mage_jax.sampling.batches import Span, decode_batch, prefill_batches
 from mage_jax.sampling.cache import CacheBackend
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
-from mage_jax.tokens.requests import Choice
+from mage_jax.tokens.requests import Choice, SamplingOptions
 from tests import toy
 
 AGENT, SNAPSHOT = (toy.variables(toy.decoder(), seed) for seed in (0, 1))

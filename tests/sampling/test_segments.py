@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from mage_jax import RunError, seeds
-from mage_jax.sampling.programs import SamplingOptions
 from mage_jax.sampling.sampler import Sampler
-from mage_jax.tokens.requests import Choice, Forced, Free, Request
+from mage_jax.tokens.requests import Choice, Forced, Free, Request, SamplingOptions
 from tests import toy
 
 AGENT = toy.variables(toy.decoder())

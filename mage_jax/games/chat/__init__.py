@@ -1,0 +1,1 @@
+"""Tasks that an agent solves in a chat, with tools."""

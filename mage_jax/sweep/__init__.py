@@ -1,0 +1,1 @@
+"""`mage-jax sweep`: a run for each combination of some fields' values."""

@@ -1,0 +1,58 @@
+"""What a sweep runs in processes of their own, so that it never takes a device itself."""
+
+import dataclasses
+import json
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Sequence
+
+from mage_jax.devices.machine import keep_freed_memory
+from mage_jax.errors import UserError
+from mage_jax.sweep.grid import Combination
+from mage_jax.user_code import printing_to_stderr
+
+
+def check() -> None:
+    """Reads combinations, and prints the fault of each and whether it has nothing left to do."""
+    with printing_to_stderr():
+        found = _examine(pickle.load(sys.stdin.buffer))
+    print(json.dumps(found))
+
+
+def _examine(combinations: Sequence[Combination]) -> list[tuple[str, bool]]:
+    from mage_jax.session.session import open_session
+    from mage_jax.workdir import logs
+
+    found, sound = [], list[object]()
+    for each in combinations:
+        try:
+            session = open_session(each.config(), each.workdir, "train")
+            if (unseeded := dataclasses.replace(session.settings, seed=0)) not in sound:
+                _ = session.weights
+                sound.append(unseeded)
+        except UserError as error:
+            found.append((str(error), False))
+            continue
+        assert session.workdir
+        evaluated = {row["step"] for row in logs.read_rows(session.workdir.evaluations)}
+        is_finished = max(evaluated, default=-1) >= session.settings.steps
+        if is_finished and session.workdir.read_settings() != session.settings:
+            found.append((f"It has finished under another config, in {each.workdir}.", False))
+        else:
+            found.append(("", is_finished))
+    return found
+
+
+def follow_parent(cores: Sequence[int]) -> None:
+    """Keeps this process to `cores`, and ends it with the sweep, which holds its input open."""
+    if cores:
+        os.sched_setaffinity(0, cores)
+
+    def watch() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    keep_freed_memory()  # Before any thread starts.
+    threading.Thread(target=watch, daemon=True).start()

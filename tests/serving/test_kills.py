@@ -1,0 +1,71 @@
+"""Many users at once, on a server that is killed again and again."""
+
+import contextlib
+import http.client
+import itertools
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.serving.clients import Server, said
+
+USERS = 64
+
+
+def visit_until_killed(server, user, numbers, acknowledged):
+    """Each user's texts hold their name, and a number that they use only once."""
+    with contextlib.suppress(OSError, http.client.HTTPException, ValueError):
+        for number in numbers:
+            if len(acknowledged) >= 20:  # So that what is stored stops growing.
+                check(server, user, acknowledged)
+                acknowledged.clear()
+                server.send("DELETE", f"/users/{user}/memory")
+            body = {"messages": said(f"{user} {number}"), "max_tokens": 4}
+            assert server.send("POST", f"/users/{user}/v1/chat/completions", body)[0] == 200
+            server.feedback(user, f"{user} {number}")
+            acknowledged.append(number)
+            time.sleep(random.random())
+
+
+def check(server, user, acknowledged):
+    episodes = [events for events, _ in server.memory(user)]
+    for events in episodes:
+        own = [event for event in events if event.startswith(("User: ", "Feedback: "))]
+        assert all(event.split()[1] == user for event in own)
+        assert own[-2].removeprefix("User") == events[-1].removeprefix("Feedback")
+    stored = [int(events[-1].split()[2]) for events in episodes]
+    assert stored == sorted(set(stored)) and set(acknowledged) <= set(stored)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kills", "seconds"), [(3, 5), (20, 30)], ids=["briefly", "ten_minutes"])
+def test_no_acknowledged_feedback_is_lost_and_no_memory_is_mixed_up(run, tmp_path, kills, seconds):
+    users = {f"u{number}": (itertools.count(), []) for number in range(USERS)}
+    flags, rng, growth = ("--config.rollout.memory=history",), random.Random(0), []
+    for life in range(kills + 1):
+        with (
+            Server(run, tmp_path / "users.sqlite", *flags) as server,
+            ThreadPoolExecutor(USERS) as pool,
+        ):
+            for user, (_, acknowledged) in users.items():
+                check(server, user, acknowledged)
+            if life == kills:
+                break
+            visits = [
+                pool.submit(visit_until_killed, server, user, *own) for user, own in users.items()
+            ]
+            sizes = []
+            for _ in range(2):
+                time.sleep(seconds * rng.uniform(0.4, 0.6))
+                sizes.append(psutil.Process(server.popen.pid).memory_info().rss)
+            growth.append(sizes[1] / sizes[0])
+            server.popen.kill()
+            for visit in visits:
+                visit.result()
+    total = sum(next(numbers) for numbers, _ in users.values())
+    print(f"{total} episodes. Memory grew by these factors: {sorted(growth)}")
+    assert total > 2 * USERS
+    assert seconds < 30 or sorted(growth)[kills // 2] < 1.05
