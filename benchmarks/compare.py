@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import random_model, workloads
-from benchmarks.work import Job, Replay, Result, Sample, Side, Step
+from benchmarks.work import Job, Replay, Result, Sample, Side, Step, ToolStep
 from mage_jax.devices import machine
 from mage_jax.models import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOOL_MODEL, TRL = "ibm-granite/granite-4.0-350m", "TRL"
 OURS, TRANSFORMERS, TUNIX, BY_HAND = "mage_jax", "transformers", "Tunix", "transformers, by hand"
 # What gives any other process the setting of `machine.keep_freed_memory` from its start.
 KEEP_FREED_MEMORY = {
@@ -33,6 +34,7 @@ WORKS: dict[str, Callable[[], Sample | Replay | Step]] = {
     "C LoRA": lambda: workloads.unrelated_update(lora_rank=8),
     "D": workloads.kuhn_step,
     "E": workloads.tictactoe_step,
+    "F": workloads.support_step,
 }
 _AGREEMENT = {"float32": 1e-3, "bfloat16": 5e-2}
 _MOST_SECONDS = 130  # A run that takes longer is not repeated.
@@ -62,21 +64,24 @@ class Bench:
     def alternate(self, work: Sample | Replay | Step, repeats: int) -> Results:
         """Ours, each peer, ours again, and so on."""
         results: Results = collections.defaultdict(list)
-        method = {Sample: "sample", Replay: "learn", Step: "step"}[type(work)]
+        method = {Sample: "sample", Replay: "learn", Step: "step", ToolStep: "step"}[type(work)]
         for _ in range(repeats):
             ours = self.run(OURS, method, work)
             results[OURS].append(ours)
             for name, arguments in self._peers(work, ours).items():
                 if all(each.seconds < _MOST_SECONDS for each in results[name]):
                     results[name].append(self.run(*arguments))
-                    check_agreement(name, ours, results[name][-1], _AGREEMENT[self.dtype])
+                    if name != TRL:  # It draws replies of its own.
+                        check_agreement(name, ours, results[name][-1], _AGREEMENT[self.dtype])
             if ours.seconds >= _MOST_SECONDS:
                 break
         return results
 
     def _peers(self, work: Sample | Replay | Step, ours: Result) -> dict[str, tuple]:
         peers: dict[str, tuple] = {}
-        if ours.replay:
+        if isinstance(work, ToolStep):
+            peers[TRL] = (TRL, "step", work)
+        elif ours.replay:
             long = ours.figures.get("separate_tokens", 0) > _MOST_PEER_TOKENS
             replay = dataclasses.replace(ours.replay, extrapolate=long and self.platform == "cpu")
             peers[TRANSFORMERS] = (TRANSFORMERS, "replay", replay)
@@ -108,7 +113,7 @@ def summarise(results: Results) -> dict[str, Any]:
         }
         for name, runs in results.items()
     }
-    peers = [sides[name]["median_seconds"] for name in (TRANSFORMERS, TUNIX) if name in sides]
+    peers = [sides[name]["median_seconds"] for name in (TRANSFORMERS, TUNIX, TRL) if name in sides]
     ours = sides[OURS]["median_seconds"]
     ratio = min(peers) / ours if peers else None
     by_hand = sides[BY_HAND]["median_seconds"] / ours if BY_HAND in sides else None
@@ -131,7 +136,7 @@ def describe(name: str, work: Mapping[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description=__doc__)
     parser.add_argument("--json", type=Path, help="write the figures to this file")
-    parser.add_argument("--works", default="ABCDE", help="the workloads to run (ABCDE)")
+    parser.add_argument("--works", default="ABCDEF", help="the workloads to run (ABCDEF)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side (3)")
     parser.add_argument(
         "--random-weights", action="store_true", help="make up the model, and download nothing"
@@ -139,14 +144,15 @@ def main() -> None:
     parser.add_argument("--pytorch", metavar="PYTHON", help="an interpreter with that peer")
     parser.add_argument("--tunix", metavar="PYTHON", help="an interpreter with that peer")
     flags = parser.parse_args()
-    if not flags.works or set(flags.works) - set("ABCDE") or flags.repeats < 1:
-        parser.error("--works takes letters from A to E, and --repeats at least 1")
+    if not flags.works or set(flags.works) - set("ABCDEF") or flags.repeats < 1:
+        parser.error("--works takes letters from A to F, and --repeats at least 1")
     if flags.json and not flags.json.parent.is_dir():
         parser.error(f"there is no folder {flags.json.parent}")
 
     modules = {
         OURS: (sys.executable, "ours"),
         TRANSFORMERS: (flags.pytorch, "pytorch"),
+        TRL: (flags.pytorch, "trl_trainer"),
         TUNIX: (flags.tunix, "tunix_sampler"),
     }
     platform = "tpu" if machine.has_tpu() else "gpu" if machine.has_gpu() else "cpu"
@@ -166,6 +172,11 @@ def main() -> None:
         report: dict[str, Any] = {"ratios": {}, "ratios_prefilled_once": {}, "works": {}}
         report["matrix_product_gflops"] = rate
         for name in (name for name in WORKS if name[0] in flags.works):
+            if name == "F":  # It needs a model that calls tools, which none that is made up does.
+                if flags.random_weights:
+                    continue
+                folder = hub.fetch(TOOL_MODEL, hub.TEXT_FILES + hub.WEIGHT_FILES)
+                bench = dataclasses.replace(bench, folder=folder)
             work = report["works"][name] = summarise(bench.alternate(WORKS[name](), flags.repeats))
             if ratio := work["ratio"]:  # C has the lower of its two.
                 report["ratios"][name[0]] = min(ratio, report["ratios"].get(name[0], ratio))

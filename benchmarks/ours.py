@@ -126,6 +126,7 @@ def step(job: Job) -> Result:
         "host_share": waiting / seconds,
         "separate_tokens": row["tokens/separate"],
         "distinct_tokens": len(forest),
+        "reply_tokens": row["tokens/response"],
     }
     turns = [[_turn(example) for example in examples] for examples in minibatches]
     return Result(seconds, compiled(), figures, Replay(waves, turns, job.work.settings, adapter))

@@ -31,7 +31,7 @@ peer() {
 # PyTorch would run on a TPU host's CPU, which is no comparison.
 pytorch=''
 if [[ $platform != tpu ]]; then
-  pytorch=$(peer pytorch torch==2.13.0 transformers==5.27.1 peft==0.22.0) || exit
+  pytorch=$(peer pytorch torch==2.13.0 transformers==5.27.1 peft==0.22.0 trl==1.20.0) || exit
 fi
 tunix=$(peer tunix google-tunix==0.1.7 "$jax") || exit
 

@@ -71,6 +71,17 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
+class ToolStep(Step):
+    """A step of GRPO on the example's task, for which a peer has a trainer of its own.
+
+    Attributes:
+      tickets: The row of each group.
+    """
+
+    tickets: tuple[dict[str, Any], ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Result:
     """`seconds` leaves `compile_seconds` out. `figures` holds whatever else was measured."""
 

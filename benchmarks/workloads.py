@@ -1,4 +1,4 @@
-"""The five workloads. A to C are on seeded random tokens, D and E on real games."""
+"""The workloads. A to C are on seeded random tokens, D and E on games, and F on a chat task."""
 
 import dataclasses
 import math
@@ -8,9 +8,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import mage_jax
-from benchmarks.work import Replay, Sample, Step, Tokens, Turn
+from benchmarks.work import Replay, Sample, Step, Tokens, ToolStep, Turn
+from examples.support import Support
 from mage_jax.config.validation import freeze
 from mage_jax.games import tictactoe
+from mage_jax.games.chat.task_set import TaskSet
+from mage_jax.population.matchmaking import game_matchups
 
 PROMPT_TOKENS = 256
 _IDS = range(100, 40_000)  # Ordinary tokens of SmolLM2.
@@ -60,6 +63,24 @@ def tictactoe_step() -> Step:
     config.learner.row_tokens = 1024
     config.learner.logit_chunk = 128
     return Step(_plain(config))
+
+
+def support_step() -> ToolStep:
+    """Single tickets with no memory, which is all that the peer can train: a call, and a reply."""
+    config = mage_jax.get_config("support_granite")
+    config.game.name = "benchmarks.workloads:SupportWithReply"
+    config.rollout.update(episodes=1, memory="none", groups=2, group_size=8, length_penalty=0.0)
+    config.credit.update(step_weight=0.0, one_score_per_episode=True, by_std=True)
+    config.learner.update(minibatch_rows=0, minibatch_turns=0)
+    settings = freeze(config)
+    tasks = TaskSet(SupportWithReply())
+    matchups = game_matchups(settings, {}, 1, 1)[:: settings.rollout.group_size]
+    tickets = tuple(dict(tasks.rows(each.task, False, 1)[0].fields) for each in matchups)
+    return ToolStep(_plain(config), tickets)
+
+
+class SupportWithReply(Support):
+    max_turns = 2
 
 
 def _sequences(count: int, length: int) -> list[Tokens]:

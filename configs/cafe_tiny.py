@@ -5,15 +5,21 @@
 Its note has a word for each topic. The warm start teaches it to write the latest wish and to guess
 the other, which can never score above 5/8. Only reward can teach it to keep the older wish. It
 needs two CPU cores and no download; docs/memory.md has the scores.
+
+`cafe_tiny:switches` is for comparing designs of memory: the guest changes after every four visits,
+and all prompts have one budget.
 """
 
 from ml_collections import ConfigDict
 
 import mage_jax
+from mage_jax.errors import unknown
 from mage_jax.games import cafe
 
 
-def get_config() -> ConfigDict:
+def get_config(variant: str = "") -> ConfigDict:
+    if variant not in ("", "switches"):
+        raise unknown("variant", variant, ["switches"])
     config = mage_jax.get_config("tiny")
     config.game.name = "cafe"
     config.rollout.update(memory="notepad", note_tokens=2, groups=32, group_size=8)
@@ -33,4 +39,9 @@ def get_config() -> ConfigDict:
     config.optimizer.final_rate_share = 0.3
     config.learner.minibatch_turns = 320
     config.eval.tasks = 1024
+
+    if variant == "switches":
+        config.population.switch_every = 4
+        config.rollout.update(episodes=8, groups=16, group_size=6, prompt_tokens=24)
+        config.eval.update(episodes=50, tasks=128, memory_control=False)
     return config

@@ -44,6 +44,17 @@ def test_one_bad_combination_keeps_all_from_starting(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+def test_no_steps_make_an_untrained_baseline_that_is_a_run_like_any_other(tmp_path):
+    sweep(tmp_path, "--vary", "steps=0", "--config.eval.tasks=2").succeeded()
+    (row,) = call("compare", tmp_path, "--json").json()["rows"]
+    untrained = call("eval", SMALL, "--config.eval.tasks=2", "--json").json()
+    assert call("eval", f"--workdir={tmp_path}/steps=0", "--json").json() == untrained
+    assert (row["steps"], row["columns"]["episode 2"]["mean"]) == (
+        [0],
+        untrained["rows"][1]["score"],
+    )
+
+
 @pytest.mark.slow
 def test_a_failure_stops_no_other_run_and_a_finished_run_is_left_alone(tmp_path):
     (tmp_path / "advantages.py").write_text("def broken(turns):\n    raise ValueError('no luck')\n")

@@ -459,7 +459,10 @@ class WandbSettings:
 class Settings:
     seed: int = setting(0, "Decides every random draw of the run.", least=0, most=2**31 - 1)
     steps: int = setting(
-        150, "Training steps, each a rollout and a pass over it.", least=1, most=10**12
+        150,
+        "Training steps, each a rollout and a pass over it; 0 only evaluates.",
+        least=0,
+        most=10**12,
     )
     profile_step: int = setting(0, "Record this step with JAX's profiler; 0 is none.", least=0)
     model: ModelSettings = part(ModelSettings)

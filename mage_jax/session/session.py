@@ -163,10 +163,15 @@ class Session:
 
     def read_trained(self, step: int | None = None) -> tuple[Any, Population]:
         """The run's trained weights and population after `step`; with no run, untrained ones."""
-        if not self.workdir:
+        if not self.workdir or (not step and self._is_untrained_run()):
             self.weights.check_exact_start()
             return self.weights.untrained(), Population()
         return read_weights(self.workdir, self.weights.trained_layout(), step)
+
+    def _is_untrained_run(self) -> bool:
+        """Whether it was given `steps=0` and no warm start, and so has no weights of its own."""
+        assert self.workdir
+        return not (self.workdir.read_settings().steps or self.workdir.has_trained())
 
     def make_sampler(self) -> Sampler:
         return Sampler(self.placement.sampler, self.weights.writable, self.codec)

@@ -51,7 +51,8 @@ def for_training(config: ConfigDict, workdir: Workdir) -> Settings:
     settings = with_rates(_self_contained(freeze(config)), stored)
     _check_schedules(settings)
     writes = load_design(settings.rollout.memory)().reflects and settings.rollout.episodes > 1
-    if settings.rollout.player and not (writes and settings.loss.on_reflections):
+    learns_notes = writes and settings.loss.on_reflections
+    if settings.rollout.player and settings.steps and not learns_notes:
         raise UserError(
             "With rollout.player, the agent learns only from its notes. It needs a rollout.memory"
             " that has some, such as notepad, two episodes or more, and loss.on_reflections."

@@ -116,7 +116,7 @@ def _divide(parts: Sequence, count: int, kind: str) -> list[tuple]:
 
 
 def _start(combination: Combination, slot: _Slot, logs: Path) -> subprocess.Popen:
-    call = f"follow_parent({slot.cores}); import mage_jax.__main__"
+    call = f"follow_parent({slot.cores}); from mage_jax.cli.main import main; main()"
     with _log_of(combination, logs).open("ab") as log:
         return subprocess.Popen(
             [*_child(call), *combination.arguments()],

@@ -49,7 +49,7 @@ def nothing_happens(tmp_path, monkeypatch):
         ("--config.rollout.redeal False", "--config.rollout.redeal=VALUE"),
         ("--config.steps=3 4", "arguments: 4"),
         ("--steps=3", "--steps=3"),
-        ("--config.steps=-1", "steps must be at least 1"),
+        ("--config.steps=-1", "steps must be at least 0"),
         ("--config.game.name=khun", "Unknown game 'khun'. Did you mean 'kuhn'?"),
         ("--config.game.name=missing.py:Game", "Cannot import"),
         ("--config.game.options.cards=4", "'cards'"),
