@@ -82,7 +82,7 @@ def _prompt(ticket: dict[str, Any]) -> dict[str, Any]:
     return {"prompt": [{"role": "system", "content": SYSTEM}, user]}
 
 
-def _reward(completions: list, prefers: list[str], order: list[int], **_: Any) -> list[float]:
+def _reward(completions: list, prefers: list[str], order: list[int], **_: Any) -> list:
     calls = ([c["function"] for m in each for c in m.get("tool_calls", ())] for each in completions)
     wanted = ([{"name": n, "arguments": {"order": o}}] for n, o in zip(prefers, order, strict=True))
     return [float(made == right) for made, right in zip(calls, wanted, strict=True)]

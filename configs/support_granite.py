@@ -15,7 +15,7 @@ from mage_jax import default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.steps = 12
+    config.steps = config.eval.every = 12  # So the untrained model is scored too.
     config.model.update(source="ibm-granite/granite-4.0-350m", lora_rank=8)
     config.game.name = f"{Path(__file__).parents[1]}/examples/support.py:Support"
 

@@ -1,6 +1,7 @@
 """Conversations as OpenAI's chat protocol has them, which everything outside the model speaks."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -130,9 +131,13 @@ def narrate(*exchanges: Sequence[Message]) -> tuple[str, ...]:
     return tuple(event for _, events in told for event in events)
 
 
-def tell(exchange: Sequence[Message]) -> list[tuple[int, tuple[str, ...]]]:
-    """The place and the events of each message."""
-    return [(at, tuple(_events_of(message))) for at, message in enumerate(exchange)]
+def tell(exchange: Sequence[Message]) -> list[tuple[bytes, tuple[str, ...]]]:
+    """The events of each message that has any, after a digest of them and of all before them."""
+    told, so_far = [], hashlib.sha256()
+    for events in filter(None, (tuple(_events_of(message)) for message in exchange)):
+        so_far.update(json.dumps(events).encode())
+        told.append((so_far.digest(), events))
+    return told
 
 
 def _events_of(message: Message) -> Iterator[str]:

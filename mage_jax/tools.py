@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -64,16 +65,24 @@ def _checked_schema(text: str) -> str:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise UserError(f'The schema of a tool has a "name", unlike {text:.60}.')
     parameters = function.get("parameters") or {}
+    if not isinstance(parameters, dict):
+        raise UserError(f"The parameters of the tool '{function['name']}' must be an object.")
     try:
-        jsonschema.Draft202012Validator.check_schema(parameters)
+        _dialect_of(parameters).check_schema(parameters, format_checker=None)
     except jsonschema.SchemaError as error:
         raise UserError(
             f"The parameters of the tool '{function['name']}' are no JSON schema: {error.message}"
         ) from error
-    if not isinstance(parameters, dict):
-        raise UserError(f"The parameters of the tool '{function['name']}' must be an object.")
     wrapped = {"type": "function", "function": function}
     return text if "function" in schema else json.dumps(wrapped, ensure_ascii=False)
+
+
+def _dialect_of(parameters: dict[str, Any]) -> Any:
+    """The class of validator that the schema names."""
+    import jsonschema
+
+    named = {"$schema": str(parameters.get("$schema"))}
+    return jsonschema.validators.validator_for(named, jsonschema.Draft202012Validator)
 
 
 def _describe(function: Callable[..., Any]) -> dict[str, Any]:
@@ -111,7 +120,8 @@ def parameters_of(schemas: tuple[str, ...]) -> Mapping[str, dict[str, Any]]:
         parameters: dict[str, Any] = {"type": "object", "properties": {}}
         parameters |= function.get("parameters") or {}
         is_listed = "properties" in (function.get("parameters") or parameters)
-        by_name[function["name"]] = {"additionalProperties": not is_listed} | parameters
+        is_open = not is_listed or bool(parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref"})
+        by_name[function["name"]] = {"additionalProperties": is_open} | parameters
         for name, each in parameters["properties"].items():
             if isinstance(each, dict) and each.get("nullable"):  # As transformers has `X | None`.
                 parameters["properties"][name] = {"anyOf": [each, {"type": "null"}]}
@@ -121,14 +131,17 @@ def parameters_of(schemas: tuple[str, ...]) -> Mapping[str, dict[str, Any]]:
 def find_fault(call: ToolCall, schemas: tuple[str, ...]) -> str:
     """What to tell the model if `call` names no tool or does not fit its schema, or else ""."""
     import jsonschema
-    import referencing
+    import referencing.exceptions
 
     tools = parameters_of(schemas)
     if call.name not in tools:
         return f"There is no tool '{call.name:.60}'. The tools are: {', '.join(tools)}."
     # With an empty registry, no `$ref` is fetched from the network.
-    validator = jsonschema.Draft202012Validator(tools[call.name], registry=referencing.Registry())
-    error = jsonschema.exceptions.best_match(validator.iter_errors(json.loads(call.arguments)))
+    validator = _dialect_of(tools[call.name])(tools[call.name], registry=referencing.Registry())
+    try:
+        error = jsonschema.exceptions.best_match(validator.iter_errors(json.loads(call.arguments)))
+    except (referencing.exceptions.Unresolvable, re.error):  # That is not the model's fault.
+        return ""
     if error is None:
         return ""
     where = "".join(f"{each}: " for each in error.absolute_path)
@@ -152,6 +165,8 @@ async def run_tool(call: ToolCall, tools: Sequence[Tool]) -> str:
         raise
     except Exception as error:
         return f"Error: {type(error).__name__}: {error}"
-    return (
-        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    )
+    try:
+        as_json = json.dumps(result, ensure_ascii=False, default=str)
+    except (TypeError, ValueError):  # Its keys may be dates, or it may hold itself.
+        return str(result)
+    return result if isinstance(result, str) else as_json

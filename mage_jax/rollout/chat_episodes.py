@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 import threading
 import time
@@ -89,9 +90,9 @@ class ChatRunner(MetaEpisodeRunner):
                     limit = min(call.constraints.limit, self._settings.rollout.longest_response)
                     constraints = dataclasses.replace(call.constraints, limit=limit)
                     answer = await agent.answer(call.conversation, constraints)
-                except PromptTooLong:
+                except PromptTooLong as error:
                     if not exchanges:  # No play could have made it shorter.
-                        raise
+                        logging.getLogger(__name__).warning("%s forfeits. %s", running.name, error)
                     return None
                 exchanges.append((*call.conversation.messages, answer.message))
             with contextlib.suppress(InvalidStateError):  # The task may have given up on it.

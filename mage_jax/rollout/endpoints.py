@@ -55,6 +55,10 @@ class ApiUsage:
         return ApiUsage(*map(sum, pairs))
 
 
+class BadRequest(RunError):
+    """A call that the server refused for what it asked, and would refuse again."""
+
+
 @dataclasses.dataclass
 class _Failure(Exception):
     """One attempt gave no reply. `wait` is what the server asked for before the next, if any."""
@@ -110,16 +114,19 @@ class Endpoints:
 
     def call(self, request: ChatRequest) -> ChatResponse:
         """One call, with its retries. Raises `RunError` if it fails in the end."""
-        retries = 0
+        retries, suspects = 0, set[tuple[str, str]]()
         while not self._failure:
-            options = self._options(request)
+            options = self._options(request, self._refused | suspects)
             try:
-                return self._read(request, self._post(request, options))
+                response = self._read(request, self._post(request, options))
+                self._note_refused(suspects)  # Only now is it sure that they were the cause.
+                return response
             except _Failure as failure:
-                if self._gives_way(request.model, options, failure):
+                if name := self._refused_field(options, failure):
+                    suspects.add((request.model, name))
                     continue
                 if not failure.may_pass or retries == self._settings.retries:
-                    raise _stop(request, failure.cause) from None
+                    raise _stop(request, failure.cause, failure.status) from None
                 wait = failure.wait or min(_FIRST_WAIT * 2**retries, _LONGEST_WAIT)
             if wait > _LONGEST_WAIT:
                 _LOG.warning("The server of '%s' asks for a wait of %.0f s.", request.model, wait)
@@ -163,26 +170,29 @@ class Endpoints:
         self._failure = self._failure or error
         self._failed.set()
 
-    def _options(self, request: ChatRequest) -> dict[str, Any]:
-        renamed = (request.model, "max_tokens") in self._refused
+    def _options(self, request: ChatRequest, refused: set[tuple[str, str]]) -> dict[str, Any]:
+        renamed = (request.model, "max_tokens") in refused
         options = {"seed": request.seed % 2**31, "temperature": self._settings.temperature}
         options |= {n: value for n, value in _asked_for(request).items() if value is not None}
         if limit := request.constraints.limit or self._settings.max_tokens:
             options["max_completion_tokens" if renamed else "max_tokens"] = limit
-        return {n: value for n, value in options.items() if (request.model, n) not in self._refused}
+        return {n: value for n, value in options.items() if (request.model, n) not in refused}
 
-    def _gives_way(self, model: str, options: Mapping[str, Any], failure: _Failure) -> bool:
-        """Whether the server has named one of `options` as it refused, which is then left out."""
+    def _refused_field(self, options: Mapping[str, Any], failure: _Failure) -> str | None:
+        """One of `options` that the server has named as it refused, to be left out."""
         if failure.status not in (400, 422) or self._settings.temperature > _HIGHEST_TEMPERATURE:
-            return False
+            return None
         # One at a time, the least missed first, since a server may quote the whole request.
         named = (
             n for n, sign in _REFUSALS.items() if n in options and re.search(sign, failure.cause)
         )
-        if (name := next(named, None)) and (model, name) not in self._refused:
-            self._refused.add((model, name))
+        return next(named, None)
+
+    def _note_refused(self, fields: set[tuple[str, str]]) -> None:
+        with self._lock:
+            new, self._refused = fields - self._refused, self._refused | fields
+        for model, name in sorted(new):
             _LOG.warning("The server refuses '%s' for '%s', so calls do without it.", name, model)
-        return name is not None
 
     def _post(self, request: ChatRequest, options: Mapping[str, Any]) -> Any:
         """The JSON of one attempt's answer."""
@@ -278,9 +288,10 @@ def _asked_wait(headers: Mapping[str, str]) -> float | None:
     return min(seconds, _LONGEST_ASKED_WAIT) if seconds > 0 else None
 
 
-def _stop(request: ChatRequest, cause: str) -> RunError:
+def _stop(request: ChatRequest, cause: str, status: int | None = None) -> RunError:
     cause = printable(_without_key(cause)[:600]).replace("\n", " ")
-    return RunError(f"A call to the model '{request.model}' failed: {cause}")
+    kind = BadRequest if status in (400, 413, 422) else RunError
+    return kind(f"A call to the model '{request.model}' failed: {cause}")
 
 
 def _key() -> str:

@@ -119,8 +119,9 @@ class SampledModel(Model):
     prompt_tokens: int
 
     async def reply(self, conversation: Conversation, form: Form, seed: seeds.Seed) -> Reply:
+        prompt, thinking = self.codec.encode_prompt(conversation)
+        form = form.within(self.prompt_tokens - len(prompt))
         request = self.request(conversation, form, seed)
-        thinking = self.codec.encode_prompt(conversation).thinking
         response = await form.draw(wait_for, request, self.codec, thinking)
         return Reply(form.read(response, self.codec, thinking), request.prompt, response)
 

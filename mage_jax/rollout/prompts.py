@@ -17,7 +17,7 @@ from mage_jax.errors import UserError, origin
 from mage_jax.games.chat.task_set import TaskSet
 from mage_jax.games.protocol import View
 from mage_jax.messages import Conversation
-from mage_jax.rollout.memory import EpisodeLog, History, Memory, Shown, load_design
+from mage_jax.rollout.memory import EpisodeLog, History, Memory, Notepad, Shown, load_design
 from mage_jax.rollout.records import MemoryState
 from mage_jax.rollout.replies import reply_format
 from mage_jax.tokens.codec import Codec
@@ -42,6 +42,7 @@ class Prompt:
       events: What has happened in this episode.
       ending: The situation, and what the model is asked for.
       chat: In a chat task, the call that is being answered. The blocks open its first user message.
+      keeps_memory: Whether the memory stays however long the prompt is, as a notepad must.
     """
 
     rules: str
@@ -51,6 +52,7 @@ class Prompt:
     ending: tuple[str, ...]
     system: str = ""
     chat: Conversation | None = None
+    keeps_memory: bool = False
 
     def blocks(self) -> list[str]:
         memory = itertools.chain.from_iterable(self.memory)
@@ -64,12 +66,13 @@ class Prompt:
     @property
     def droppable(self) -> int:
         """How many entries `without_oldest` can leave out."""
-        return len(self.memory) + len(self.events[1:-1])
+        return len(self.memory) * (not self.keeps_memory) + len(self.events[1:-1])
 
     def without_oldest(self, count: int) -> "Prompt":
         """The prompt less `count` entries: memories, and then events from the second on."""
-        events = (*self.events[:1], *self.events[1 + max(0, count - len(self.memory)) :])
-        return dataclasses.replace(self, memory=self.memory[count:], events=events)
+        forgotten = 0 if self.keeps_memory else min(count, len(self.memory))
+        events = (*self.events[:1], *self.events[1 + count - forgotten :])
+        return dataclasses.replace(self, memory=self.memory[forgotten:], events=events)
 
     def with_events_cut(self, characters: int) -> "Prompt":
         return dataclasses.replace(self, events=tuple(each[:characters] for each in self.events))
@@ -135,6 +138,10 @@ class Prompter:
             memory.load(state)
         return memory
 
+    def clear_caches(self) -> None:
+        for cached in (self._entry, fit, _as_line):
+            cached.cache_clear()
+
     def recall(self, memory: Memory, view: View) -> tuple[Entry, ...]:
         """What `memory` shows for `view`, in words."""
         return tuple(map(self._entry, memory.show(view)))
@@ -158,10 +165,13 @@ class Prompter:
             events=view.events,
             ending=_some(view.situation, *asked),
             system=self._system,
+            keeps_memory=isinstance(memory, Notepad),
         )
         if chat:
             heading = prompt.heading if prompt.memory else ""
-            prompt = Prompt("", prompt.memory, heading, (), (), self._system, chat)
+            prompt = dataclasses.replace(
+                prompt, rules="", heading=heading, events=(), ending=(), chat=chat
+            )
         kind = "reflect" if asking == "reflect" else "play"
         return self._build(prompt, kind, view, earlier) if self._builder else prompt
 

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -53,6 +54,10 @@ class Form(abc.ABC):
     ) -> Response:
         """The response to `request`, which asks for `segments`."""
         return await sample(request)
+
+    def within(self, spare: int) -> "Form":
+        """The form for a prompt that is so many tokens short of its own limit."""
+        return self
 
     def read_text(self, text: str, calls: tuple[ToolCall, ...] = ()) -> Any:
         """What `read` gives, for a model that nothing held to this form."""
@@ -175,16 +180,21 @@ class ChatForm(Form):
 
     Attributes:
       guided: Whether each call is held to the schema of one of `tools`.
+      usual_limit: The run's own, for which even the longest prompt leaves room.
     """
 
     tools: tuple[str, ...] = ()
     guided: bool = False
     constraints: Constraints = dataclasses.field(default_factory=Constraints)
+    usual_limit: int = sys.maxsize
 
     @classmethod
     def plain(cls) -> "ChatForm":
         """For a hosted model, whose limit is `api.max_tokens`."""
         return cls(ACTION, 0)
+
+    def within(self, spare: int) -> "ChatForm":
+        return dataclasses.replace(self, limit=min(self.limit, self.usual_limit + max(spare, 0)))
 
     def segments(self, codec: Codec, thinking: bool) -> Segments:
         if self.tools:
@@ -273,7 +283,8 @@ class ReplyFormat:
     def message(self, tools: tuple[str, ...], constraints: Constraints) -> ChatForm:
         usual = self.action(constraints.choices)
         limit = constraints.limit or usual.limit
-        return ChatForm(ACTION, limit, usual.options, tools, self.rollout.guided, constraints)
+        guided = self.rollout.guided
+        return ChatForm(ACTION, limit, usual.options, tools, guided, constraints, usual.limit)
 
     def note(self) -> Form:
         return self.form(NOTE, self.rollout.longest_response)

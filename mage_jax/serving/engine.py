@@ -7,19 +7,20 @@ import itertools
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
 from mage_jax.config.settings import ApiSettings
 from mage_jax.errors import RunError
-from mage_jax.rollout.endpoints import Endpoints
-from mage_jax.rollout.models import ChatRequest, Playing
+from mage_jax.rollout.endpoints import BadRequest, Endpoints
+from mage_jax.rollout.models import ChatRequest, ChatResponse, Playing
 from mage_jax.sampling.sampler import Replicas
 from mage_jax.sampling.scheduler import Scheduler
-from mage_jax.tokens.requests import Free, Request, SamplingOptions, Tokens
+from mage_jax.tokens.requests import Free, Request, Response, SamplingOptions, Tokens
 from mage_jax.web.completions import Refusal
 
 T = TypeVar("T")
+_PIECE_TOKENS = 256
 Watch = Callable[[Tokens, Tokens], None]  # Is given a prompt, and its reply so far.
 
 
@@ -35,7 +36,6 @@ class Engine:
 
     Args:
       scheduler: None if every model is behind an endpoint.
-      longest: The most tokens of a prompt and its reply.
       on_failure: Is called if the sampler fails, after which it answers nothing.
     """
 
@@ -43,11 +43,10 @@ class Engine:
         self,
         scheduler: Scheduler | Replicas | None,
         api: ApiSettings,
-        longest: int,
         on_failure: Callable[[Exception], None],
     ) -> None:
-        self._scheduler, self._longest, self._on_failure = scheduler, longest, on_failure
-        self._endpoints, self._callers = Endpoints(api), ThreadPoolExecutor(api.concurrency)
+        self._scheduler, self._on_failure = scheduler, on_failure
+        self._endpoints, self._callers = Endpoints(api), asyncio.Semaphore(api.concurrency)
         self._inbox: queue.SimpleQueue[_Ticket | None] = queue.SimpleQueue()
         self._tickets: dict[int, _Ticket] = {}
         self._keys = itertools.count()
@@ -61,7 +60,8 @@ class Engine:
         watch: Watch | None = None,
     ) -> T:
         """The result of `playing`, whose replies are drawn with `options`."""
-        response, prompt = None, ()
+        response: Any = None
+        prompt: Tokens = ()
         with contextlib.closing(playing):
             while True:
                 try:
@@ -78,32 +78,49 @@ class Engine:
     def close(self) -> None:
         self._inbox.put(None)
         self._endpoints.close()
-        self._callers.shutdown(wait=False, cancel_futures=True)
         self._thread.join()
 
-    async def _call(self, request: ChatRequest) -> Any:
-        try:
-            return await asyncio.wrap_future(self._callers.submit(self._endpoints.call, request))
-        except RunError as error:
-            raise Refusal(str(error), status=502) from error
+    async def _call(self, request: ChatRequest) -> ChatResponse:
+        def call() -> None:
+            with contextlib.suppress(InvalidStateError):
+                try:
+                    future.set_result(self._endpoints.call(request))
+                except Exception as error:
+                    future.set_exception(error)
 
-    async def _sample(self, request: Request, prompt: Tokens, watch: Watch | None) -> Any:
+        if request.constraints.choices:
+            raise Refusal("'choices' is not supported with a hosted model.", "choices")
+        future: Future = Future()
+        try:
+            async with self._callers:
+                threading.Thread(target=call, daemon=True).start()  # It must not hold up the exit.
+                return await asyncio.wrap_future(future)
+        except RunError as error:
+            status = 400 if isinstance(error, BadRequest) else 502
+            raise Refusal(str(error), status=status) from error
+
+    async def _sample(self, request: Request, prompt: Tokens, watch: Watch | None) -> Response:
+        """A reply gets its pages at the start, so a long limit is reached in pieces."""
         loop, written = asyncio.get_running_loop(), request.prompt[len(prompt) :]
-        room = max(1, self._longest - len(request.prompt))
-        segments = tuple(
-            dataclasses.replace(each, limit=min(each.limit, room))
-            if isinstance(each, Free)
-            else each
-            for each in request.segments
-        )
 
         def report(tokens: Tokens) -> None:
             assert watch
             loop.call_soon_threadsafe(watch, prompt, written + tokens)
 
-        ticket = _Ticket(dataclasses.replace(request, segments=segments), report if watch else None)
-        self._inbox.put(ticket)
-        return await asyncio.wrap_future(ticket.future)
+        async def draw(piece: Request) -> Response:
+            self._inbox.put(ticket := _Ticket(piece, report if watch else None))
+            return await asyncio.wrap_future(ticket.future)
+
+        free, *others = request.segments
+        if isinstance(free, Free) and not others:
+            for limit in range(_PIECE_TOKENS, free.limit, _PIECE_TOKENS):
+                shorter = (dataclasses.replace(free, limit=limit),)
+                response = await draw(dataclasses.replace(request, segments=shorter))
+                if not response.cut_off:
+                    return response
+                begun = Response(response.tokens, response.drawn)
+                request = dataclasses.replace(request, begun=begun)
+        return await draw(request)
 
     def _run(self) -> None:
         failure = None

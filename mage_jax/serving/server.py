@@ -66,8 +66,7 @@ def serve(
         stack.callback(store.close)
         persona = Persona(session, trust_code, agent)
         scheduler = _scheduler(session, step, [agent, *other_player(settings)])
-        longest = session.sizes.longest_prompt + settings.rollout.longest_reply
-        engine = Engine(scheduler, settings.api, longest, on_failure=stop)
+        engine = Engine(scheduler, settings.api, on_failure=stop)
         stack.callback(engine.close)
         service = Service(persona, session.codec, engine, store, session.eval_options)
         stack.callback(service.close)

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 from mage_jax.errors import UserError
 from mage_jax.games.protocol import View
 from mage_jax.messages import Answer, tell
+from mage_jax.rollout.memory import Notepad
+from mage_jax.rollout.models import Playing
 from mage_jax.rollout.records import MemoryState
 from mage_jax.rollout.replies import before_stop, split_reasoning
 from mage_jax.serving.engine import Engine
@@ -25,6 +27,7 @@ from mage_jax.web.completions import Completion, Partial, Refusal
 
 T = TypeVar("T")
 MEMORY_BYTES = 2**20
+_MOST_CHARACTERS_A_TOKEN = 32
 _THINKING_TAIL = 8  # A prompt that opens a think block does so within so many tokens of its end.
 
 
@@ -48,7 +51,7 @@ class Service:
         defaults: SamplingOptions,
     ) -> None:
         self._persona, self._codec, self._engine, self._store = persona, codec, engine, store
-        self._defaults = defaults
+        self._defaults, self._design = defaults, persona.prompter.new_memory()
         self._disk = ThreadPoolExecutor(1)  # So that waiting for it holds up no reply.
         self._present: weakref.WeakValueDictionary[str, _Presence] = weakref.WeakValueDictionary()
 
@@ -56,7 +59,8 @@ class Service:
         self, user: str | None, asked: Completion, report: Callable[[Partial], None]
     ) -> Answer:
         """The model's answer. For a `user`, it has their memory, and joins their open episode."""
-        if user is None:
+        self._check_length(repr(asked.conversation), "messages")
+        if user is None or not self._design.remembers:
             return await self._answer((), asked, report)
         presence = self._present.setdefault(user, _Presence())
         erasures = presence.erasures
@@ -68,11 +72,14 @@ class Service:
 
     async def take_feedback(self, user: str, feedback: str) -> MemoryState:
         """Ends the user's episode, and returns their new memory once that is on the disk."""
+        self._check_length(feedback, "feedback")
+        if not self._design.remembers:
+            return ()
         presence = self._present.setdefault(user, _Presence())
         async with presence.lock:
             episode = await self._stored(self._store.episode, user)
             player = self._persona.player(await self.memory(user), secrets.randbits(63))
-            state = await self._engine.finish(take_feedback(player, episode.events, feedback))
+            state = await self._finish(take_feedback(player, episode.events, feedback))
             await self._stored(self._store.set_memory, user, _within_limit(state), episode.last)
         return state
 
@@ -84,9 +91,14 @@ class Service:
         _within_limit(state)
         try:
             state = self._persona.prompter.new_memory(state).save()
-            self.shown(state)
+            shown = self.shown(state)
         except (UserError, TypeError) as error:
             raise Refusal(f"That is no state of this memory: {error}", "memory") from error
+        most = self._persona.prompter.limit // 2
+        if isinstance(self._design, Notepad) and len(self._codec.encode(shown)) > most:
+            raise Refusal(
+                f"A note may take at most {most} tokens, which is half a prompt.", "memory", 413
+            )
         presence = self._present.setdefault(user, _Presence())
         async with presence.lock:
             await self._stored(self._store.set_memory, user, state)
@@ -120,9 +132,20 @@ class Service:
         )
         answering = player.answer(asked.conversation, asked.constraints)
         is_watched = asked.stream and not (asked.constraints.choices or asked.constraints.required)
-        return await self._engine.finish(
-            answering, self._options(asked), watch if is_watched else None
-        )
+        return await self._finish(answering, self._options(asked), watch if is_watched else None)
+
+    async def _finish(self, playing: Playing[T], *how: Any) -> T:
+        try:
+            return await self._engine.finish(playing, *how)
+        finally:  # Training's caches would fill with users' texts, which rarely come twice.
+            self._codec.clear_caches()
+            self._persona.prompter.clear_caches()
+
+    def _check_length(self, text: str, field: str) -> None:
+        """Spares tokenising what could never fit, which would hold everyone up."""
+        if len(text) > _MOST_CHARACTERS_A_TOKEN * (limit := self._persona.prompter.limit):
+            message = f"'{field}' is far longer than the {limit} tokens of a prompt."
+            raise Refusal(message, field, code="context_length_exceeded")
 
     def _options(self, asked: Completion) -> SamplingOptions | None:
         if asked.options == (None, None, None):

@@ -1,6 +1,5 @@
 """The users' memories and open episodes, in one SQLite file. Each change is whole or absent."""
 
-import hashlib
 import json
 import os
 import sqlite3
@@ -16,7 +15,7 @@ _APPLICATION = int.from_bytes(b"MAGE")
 _EPISODE_BYTES = 2**18
 _TABLES = """
 CREATE TABLE design (name TEXT NOT NULL);
-CREATE TABLE memories (user TEXT PRIMARY KEY, state TEXT NOT NULL);
+CREATE TABLE memories (user TEXT PRIMARY KEY, state TEXT NOT NULL, last_digest BLOB);
 CREATE TABLE messages (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     user TEXT NOT NULL,
@@ -24,6 +23,11 @@ CREATE TABLE messages (
     events TEXT NOT NULL,
     UNIQUE (user, digest)
 )"""
+
+_SET_MEMORY = """
+INSERT INTO memories VALUES (:user, :state, (SELECT digest FROM messages WHERE id = :last))
+ON CONFLICT (user) DO UPDATE
+SET state = excluded.state, last_digest = coalesce(excluded.last_digest, last_digest)"""
 
 
 class OpenEpisode(NamedTuple):
@@ -67,16 +71,17 @@ class Store:
         events = tuple(event for _, stored in rows for event in json.loads(stored))
         return OpenEpisode(events, rows[-1][0] if rows else 0)
 
-    def add_messages(self, user: str, told: Sequence[tuple[int, tuple[str, ...]]]) -> None:
+    def add_messages(self, user: str, told: Sequence[tuple[bytes, tuple[str, ...]]]) -> None:
         """Adds what `messages.tell` gives to the open episode, less what that holds already.
 
-        An episode that is too long loses its middle, as the prompt about it would.
+        A conversation that goes on after feedback is not told again. An episode that is too long
+        loses its middle, as the prompt about it would.
         """
-        rows = [
-            (user, hashlib.sha256(json.dumps(each).encode()).digest(), json.dumps(each[1]))
-            for each in told
-            if each[1]
-        ]
+        query = "SELECT last_digest FROM memories WHERE user = ?"
+        (closed,) = self._database.execute(query, (user,)).fetchone() or (None,)
+        earlier = [digest for digest, _ in told[:-1]]
+        told = told[earlier.index(closed) + 1 :] if closed in earlier else told
+        rows = [(user, digest, json.dumps(events)) for digest, events in told]
         with self._database as database:
             database.executemany(
                 "INSERT OR IGNORE INTO messages (user, digest, events) VALUES (?, ?, ?)", rows
@@ -92,7 +97,7 @@ class Store:
     def set_memory(self, user: str, state: MemoryState, last: int = 0) -> None:
         """Also ends the user's episode, up to the message `last`."""
         with self._database as database:
-            database.execute("REPLACE INTO memories VALUES (?, ?)", (user, json.dumps(state)))
+            database.execute(_SET_MEMORY, {"user": user, "state": json.dumps(state), "last": last})
             database.execute("DELETE FROM messages WHERE user = ? AND id <= ?", (user, last))
 
     def erase(self, user: str) -> None:

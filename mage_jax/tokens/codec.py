@@ -64,6 +64,10 @@ class Codec:
         self.encode_prompt = functools.lru_cache(maxsize=1024)(self._encode_prompt)
         self._encode_piece = functools.lru_cache(maxsize=8192)(self._piece)
 
+    def clear_caches(self) -> None:
+        for cached in (self.encode, self.encode_prompt, self._encode_piece):
+            cached.cache_clear()
+
     def _encode(self, text: str) -> Tokens:
         return tuple(self._plain.encode(text).ids)
 

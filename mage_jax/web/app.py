@@ -146,8 +146,11 @@ async def _stream(asked: Completion, event: Any, events: Any) -> AsyncIterator[s
         yield as_event(asked.chunk({"role": "assistant", "content": ""}))
         try:
             while isinstance(event, Partial):
-                yield "".join(map(as_event, asked.chunks_between(sent, event)))
-                sent, event = event, await anext(events)
+                # Half a character can make some tokenizers take back whole ones for a while.
+                if all(map(str.startswith, event, sent)):
+                    yield "".join(map(as_event, asked.chunks_between(sent, event)))
+                    sent = event
+                event = await anext(events)
             yield "".join(map(as_event, asked.last_chunks(sent, event)))
         except Exception as error:
             yield as_event(_as_refusal(error).to_json())

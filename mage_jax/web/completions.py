@@ -13,6 +13,7 @@ from mage_jax.tools import Tool, read_tools
 
 Json = dict[str, Any]
 _MOST_STOPS, _MOST_TOOLS, _MOST_CHOICES = 16, 128, 1024
+_LONGEST_TEXT = 1000  # Of a choice or a stop string, in characters.
 _READ = (
     *("model", "messages", "tools", "tool_choice", "parallel_tool_calls", "choices", "stop"),
     *("max_tokens", "max_completion_tokens", "temperature", "top_k", "top_p", "seed"),
@@ -116,7 +117,7 @@ def read_completion(body: Json) -> Completion:
     required = field("tool_choice", lambda choice: _required(choice, tools), ())
     limit = field("max_completion_tokens", _count) or field("max_tokens", _count, 0)
     constraints = Constraints(
-        choices=field("choices", lambda each: _few(read_choices(each), _MOST_CHOICES), ()),
+        choices=field("choices", _read_texts, ()),
         required=required,
         single_call=not field("parallel_tool_calls", _flag, True) and bool(tools),
         stop=field("stop", _read_stop, ()),
@@ -158,9 +159,16 @@ def _required(choice: Any, tools: tuple[Tool, ...]) -> tuple[str, ...]:
     raise UserError("It is 'auto', 'none', or with tools, 'required' or one of them by name.")
 
 
+def _read_texts(given: Any) -> tuple[str, ...]:
+    choices = _few(read_choices(given), _MOST_CHOICES)
+    if max(map(len, choices), default=0) > _LONGEST_TEXT:
+        raise UserError(f"Each has at most {_LONGEST_TEXT} characters.")
+    return choices
+
+
 def _read_stop(given: Any) -> tuple[str, ...]:
     texts = given if isinstance(given, list) else [given]
-    return tuple(filter(None, map(_text, _few(texts, _MOST_STOPS))))
+    return _read_texts([each for each in _few(texts, _MOST_STOPS) if each != ""])
 
 
 def _asks_for_usage(given: Any) -> bool:

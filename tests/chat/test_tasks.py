@@ -14,10 +14,11 @@ from mage_jax import ChatTask, Outcome, RunError, UserError
 from mage_jax.config.validation import freeze
 from mage_jax.games.chat.task_set import TaskSet
 from mage_jax.games.registry import load_game
+from mage_jax.messages import Message, ToolCall, narrate
 from mage_jax.rollout.contestants import NOBODY
 from mage_jax.rollout.models import ChatRequest, ChatResponse
 from mage_jax.rollout.workers import GameWorkers
-from mage_jax.tools import read_tools
+from mage_jax.tools import find_fault, read_tools
 from tests.chat.desk import Desk, calling, named, play
 from tests.rollout.scripts import CHAT, CODEC, Rounds, in_turn, matchup, recording, say, text_of
 
@@ -114,6 +115,40 @@ def test_memory_holds_the_conversation_and_the_feedback_and_nothing_of_the_row()
     prompt = text_of(asked[-1])
     assert "You called red with {}\nResult: red\nYou: Done.\nFeedback: It was" in prompt
     assert "hidden" not in prompt and prompt.index("Red.") < prompt.index("Episode 1")
+
+
+def test_equal_replies_to_different_questions_are_all_remembered():
+    exchanges = ([Message("user", (text,)), Message("assistant", ("yes",))] for text in "AB")
+    assert narrate(*exchanges) == ("User: A", "You: yes", "User: B", "You: yes")
+
+
+def test_a_row_that_is_too_long_forfeits():
+    (outcome,) = play(Desk(), in_turn(), episodes=1, prompt_tokens=10).outcomes
+    assert not outcome.finished
+
+
+def test_a_result_that_json_cannot_hold_is_shown_as_python_writes_it():
+    def look() -> dict:
+        return {(1, 2): 3}
+
+    assert results_of(calling("look"), "Ok.", tools=[look])[0] == ["{(1, 2): 3}"]
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"a": {"$ref": "#/components/schemas/A"}}},
+        {"properties": {"a": {"items": {"pattern": r"^\p{L}+$"}}}},
+        {
+            "$schema": "http://json-schema.org/draft-07/schema#",
+            "properties": {"a": {"items": [{}]}},
+        },
+        {"properties": {"b": {}}, "oneOf": [{"properties": {"a": {}}}]},
+    ],
+)
+def test_schemas_as_other_libraries_write_them_take_a_good_call(parameters):
+    (tool,) = read_tools([{"name": "look", "parameters": parameters}])
+    assert not find_fault(ToolCall("look", '{"a": ["x"]}'), (tool.schema,))
 
 
 def test_a_group_is_played_in_order_and_a_held_out_one_never_trains():

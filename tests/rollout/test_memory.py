@@ -20,6 +20,7 @@ from mage_jax.population.pool import parse_pool
 from mage_jax.rollout.contestants import AGENT, FROZEN, NOBODY, Script
 from mage_jax.rollout.memory import Retrieval
 from mage_jax.rollout.meta_episode import MetaEpisodeRunner
+from mage_jax.rollout.prompts import Prompter, Question
 from mage_jax.rollout.records import Stint
 from mage_jax.scores.summary import score
 from mage_jax.tracking import score_metrics
@@ -154,6 +155,13 @@ def test_a_note_in_free_text_is_cut_to_its_bound_and_a_reply_without_one_loses_n
     meta = visits(3, replies, constrained=False, note_tokens=5)
     assert [turn.memory for turn in meta.turns[::2]] == ["", *["Your note: abcde"] * 2]
     assert meta.turns[1].cut_off and meta.turns[3].invalid
+
+
+def test_a_prompt_that_is_too_long_loses_events_and_never_the_notepad():
+    prompter = Prompter(CAFE, freeze({"rollout": {"memory": "notepad", "prompt_tokens": 500}}))
+    question = Question("reflect", View(tuple(f"Event {n}." for n in range(99)), "", (), ""))
+    conversation, dropped = prompter.ask(question, prompter.new_memory("no nuts"), CODEC)
+    assert dropped and all(x in conversation.messages[0].text for x in ("no nuts", "Event 98"))
 
 
 def test_a_rewritten_note_is_charged_for_its_length_and_an_appended_one_is_not():

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mage_jax import UserError
-from mage_jax.messages import Answer, Constraints, Message
+from mage_jax.messages import Answer, Constraints, Message, tell
 from mage_jax.rollout.models import wait_for
 from mage_jax.rollout.replies import ACTION, ChatForm
 from mage_jax.serving.engine import Engine
@@ -68,21 +68,32 @@ def test_what_is_said_during_a_feedback_opens_the_next_episode_and_a_long_one_ke
     tmp_path,
 ):
     with contextlib.closing(Store(tmp_path / "users.sqlite", "notepad")) as store:
-        store.add_messages("ada", [(0, ("first",))])
+        store.add_messages("ada", [(b"0", ("first",))])
         episode = store.episode("ada")
         for at in range(1, 40):
-            store.add_messages("ada", [(0, ("first",)), (at, (f"{at:10000}",))])
+            store.add_messages("ada", [(b"0", ("first",)), (b"%d" % at, (f"{at:10000}",))])
         events = store.episode("ada").events
         assert (events[0], int(events[-1])) == ("first", 39) and 20 < len(events) < 30
         store.set_memory("ada", ["note"], episode.last)
         assert (store.memory("ada"), store.episode("ada").events) == (["note"], events[1:])
 
 
+def test_a_conversation_that_goes_on_after_feedback_is_not_told_again_and_a_new_one_is(tmp_path):
+    def told_after_feedback(*texts):
+        store.set_memory("ada", [], store.episode("ada").last)
+        store.add_messages("ada", tell([Message("user", (text,)) for text in texts]))
+        return [event.removeprefix("User: ") for event in store.episode("ada").events]
+
+    with contextlib.closing(Store(tmp_path / "users.sqlite", "notepad")) as store:
+        assert told_after_feedback(*"ab") == told_after_feedback(*"ab") == ["a", "b"]
+        assert told_after_feedback(*"abcd") == ["c", "d"]
+
+
 def test_100000_stored_users_make_no_request_take_more_steps(tmp_path):
     def steps():
         counted = []
         store._database.set_progress_handler(lambda: counted.append(1), 1)
-        store.add_messages("ada", [(0, ("Hello.",))])
+        store.add_messages("ada", [(b"0", ("Hello.",))])
         store.set_memory("ada", store.memory("ada"), store.episode("ada").last)
         store._database.set_progress_handler(None, 1)
         return len(counted)
@@ -91,7 +102,7 @@ def test_100000_stored_users_make_no_request_take_more_steps(tmp_path):
         few = max(steps(), steps())
         with store._database as database:
             names = [(f"user {number}",) for number in range(100_000)]
-            database.executemany("INSERT INTO memories VALUES (?, '[]')", names)
+            database.executemany("INSERT INTO memories VALUES (?, '[]', NULL)", names)
             database.executemany("INSERT INTO messages VALUES (NULL, ?, '', '[]')", names)
         assert steps() < 1.2 * few
 
@@ -120,7 +131,7 @@ def test_a_next_turn_prefills_only_its_new_tokens(sampling):
 def test_a_cancelled_request_stops_decoding_and_its_twin_goes_on_unchanged(sampling):
     session, scheduler = sampling()
     (alone,) = scheduler.complete([Request((5, 6), "agent", 0, (Free(100),))])
-    engine = Engine(scheduler, session.settings.api, 256, pytest.fail)
+    engine = Engine(scheduler, session.settings.api, pytest.fail)
 
     async def main():
         def leave(prompt, reply):
@@ -136,6 +147,18 @@ def test_a_cancelled_request_stops_decoding_and_its_twin_goes_on_unchanged(sampl
     with contextlib.closing(engine):
         assert asyncio.run(main()).tokens == alone.tokens
     assert len(alone.tokens) == 100 and scheduler.usage.decoded < 260 and not scheduler.begun()
+
+
+def test_a_reply_that_is_drawn_in_pieces_is_the_same(sampling, monkeypatch):
+    session, scheduler = sampling()
+    options = SamplingOptions(1.0)
+    (whole,) = scheduler.complete([Request((5, 6), "agent", 0, (Free(30),), options=options)])
+    monkeypatch.setattr("mage_jax.serving.engine._PIECE_TOKENS", 7)
+    with contextlib.closing(Engine(scheduler, session.settings.api, pytest.fail)) as engine:
+        pieces = asyncio.run(engine.finish(asking((5, 6), 30), options))
+    assert (pieces.tokens, pieces.cut_off) == (whole.tokens, whole.cut_off) and len(
+        whole.tokens
+    ) > 7
 
 
 def test_a_full_server_says_429_and_a_client_that_leaves_frees_its_place():

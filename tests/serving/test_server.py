@@ -133,6 +133,8 @@ def test_a_stop_string_and_a_limit_end_the_reply_and_a_named_tool_is_the_one_cal
         (HELLO | {"tool_choice": "required"}, 400, "tool_choice"),
         ({"messages": said([{"type": "image_url"}])}, 400, "messages"),
         ({"messages": said("~" * 300)}, 400, "messages"),
+        ({"messages": said("~" * 10**6)}, 400, "messages"),
+        (HELLO | {"max_tokens": 10**6, "choices": ["~" * 900, "b"]}, 400, None),
         ({}, 400, "messages"),
         (b"{", 400, None),
         (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, None),
@@ -192,8 +194,15 @@ def test_a_hosted_policy_gets_the_memory_behind_a_key_and_nothing_is_logged(
         assert "User: A secret.\nYou: red\nFeedback: Private." in note["messages"][0]["content"]
         assert second["messages"][0]["content"].startswith("Your note: red\n")
 
+        upstream.answer = lambda number, body: (400, {"error": "Bad get_temperature."}, {})
+        assert server.send("POST", CHAT, HELLO, **own)[0] == 400
+        assert (
+            server.send("POST", CHAT, HELLO | {"choices": ["a"]}, **own)[1]["error"]["param"]
+            == "choices"
+        )
         upstream.answer = lambda number, body: (500, {"error": "down"}, {})
         assert server.send("POST", "/users/ada/feedback", {"feedback": "Lost?"}, **own)[0] == 502
+        assert upstream.calls[-1][2]["temperature"] == 0
         assert b"Another secret" in b"".join(each.read_bytes() for each in tmp_path.iterdir())
         server.send("DELETE", "/users/ada/memory", **own)
         assert b"secret" not in b"".join(each.read_bytes() for each in tmp_path.iterdir())
