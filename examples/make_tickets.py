@@ -4,7 +4,7 @@ import json
 import random
 from pathlib import Path
 
-CUSTOMERS, TICKETS_EACH = 300, 2
+CUSTOMERS, TICKETS_EACH = 600, 2
 REMEDIES = ("refund", "replacement", "voucher")
 ITEMS = ("lamp", "kettle", "chair", "radio", "vase", "clock", "mirror", "fan")
 FAULTS = ("came broken", "is scratched", "is faulty", "came damaged")
