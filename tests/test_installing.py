@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.chat.desk import DESK
 from tests.commands import SMALL, call
 
 ROOT = Path(__file__).parents[1]
@@ -23,6 +24,12 @@ FEATURES = {
     "textarena": ("textarena", (*_ALONE, "--config.game.name=textarena", f"{_NAME}=Wordle-v0")),
     "gymnasium": ("gymnasium", (*_ALONE, "--config.game.name=gymnasium", f"{_NAME}=Taxi-v3")),
     "gem": ("gem", (*_ALONE, "--config.game.name=gymnasium", f"{_NAME}=game:Sudoku-v0")),
+    "openenv": (
+        "websockets",
+        (*_ALONE, "--config.game.name=openenv", "--config.game.options.url="),
+    ),
+    "parquet": ("pyarrow", ("prompts", DESK, "--config.game.options.data=rows.parquet")),
+    "serve": ("uvicorn", ("serve", "--workdir=run")),
     "api": ("openai", ("eval", SMALL, "--policy=api:someone")),
     "wandb": ("wandb", ("train", SMALL, "--workdir=run", "--config.wandb.project=mine")),
     "gpu-compiler": ("jax_cuda12_plugin", ("plan", SMALL, "--topology=h100")),

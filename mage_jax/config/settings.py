@@ -111,6 +111,7 @@ class PopulationSettings:
         0,
         "Episodes after which the opponents and the task are drawn again, unannounced; 0 is never.",
         least=0,
+        most=10**5,
     )
     mixed_groups: bool = setting(
         False, "Draw an opponent for each member rather than each group (an ablation)."

@@ -104,7 +104,7 @@ def lower_update(settings: Settings, placement: Placement) -> jax.stages.Lowered
         microbatches=array(jnp.int32),
     )
     state, constants = update.state_layout(learner, settings.optimizer), constants_layout(placement)
-    rates = update.rates_at(1, settings)
+    rates = update.Rates(learning_rate=0.0, entropy_weight=0.0)  # No program depends on them.
     return update.update.lower(learner, settings.optimizer, state, constants, batch, rates)
 
 

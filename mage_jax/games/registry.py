@@ -132,7 +132,7 @@ def _import_class(path: str, *bases: type) -> Any:
     found = import_object(path)
     if not (inspect.isclass(found) and issubclass(found, bases)):
         kinds = " or ".join(f"mage_jax.{base.__name__}" for base in bases)
-        raise UserError(f"'{source}' has no subclass of {kinds} '{attribute}'.")
+        raise UserError(f"'{source}' has no class '{attribute}' that is a {kinds}.")
     if inspect.isabstract(found):
         missing = ", ".join(sorted(vars(found)["__abstractmethods__"]))
         raise UserError(f"'{path}' must define: {missing}.")

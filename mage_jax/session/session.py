@@ -37,7 +37,6 @@ from mage_jax.session.settings import (
     for_playing,
     for_training,
     load_games,
-    with_rates,
 )
 from mage_jax.session.sizes import Sizes, work_out
 from mage_jax.session.weights import ModelWeights, Policies, make_spec
@@ -204,7 +203,7 @@ def open_session(
     workdir = None if location is None else Workdir(location)
     if purpose == "plan":
         start_up(described=True)
-        return Session(with_rates(freeze(config)), purpose=purpose)
+        return Session(freeze(config), purpose=purpose)
     if purpose != "train":
         start_up()
         settings = for_playing(config, workdir)

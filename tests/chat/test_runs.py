@@ -1,6 +1,8 @@
 """Whole runs of the tiny model on chat tasks."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -33,7 +35,7 @@ def test_a_step_trains_on_the_sampled_tokens_and_logs_the_tasks_own_metrics(run)
 
 def test_the_other_commands_take_a_chat_run(run):
     assert "<tool_call>" in call("prompts", f"--workdir={run}").succeeded().stdout
-    assert "Training metric" in open(call("report", run).stdout.strip()).read()  # noqa: PTH123, SIM115
+    assert "Training metric" in Path(call("report", run).stdout.strip()).read_text()
     assert "no script" in call("eval", DESK, "--policy=random").refusal()
 
 
@@ -111,3 +113,16 @@ def test_an_agent_of_smolagents_trains(tmp_path):
     assert row["logprob_gap"] < 1e-3 and row["grad_norm"] > 0
     turns = read_lines(tmp_path / "transcripts/step_000001_host_000.jsonl")[0]["turns"]
     assert turns[0]["tools"][0]["function"]["name"] == "final_answer"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["tiny", "ibm-granite/granite-4.0-350m"], ids=["tiny", "granite"])
+def test_the_pages_tutorial_goes_from_a_file_to_a_trained_agent(tmp_path, monkeypatch, model):
+    page = (Path(__file__).parents[2] / "docs/chat.md").read_text()
+    rows, task, commands = re.findall(r"^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[:3]
+    monkeypatch.chdir(tmp_path)
+    Path("tickets.jsonl").write_text(rows), Path("desk.py").write_text(task)
+    for line in commands.splitlines():
+        call(*line.split()[1:], "--config.steps=1", f"--config.model.source={model}").succeeded()
+    (row,) = read_lines("runs/desk/metrics.jsonl")
+    assert row["logprob_gap"] < 1e-3 and "score/episode_2" in row

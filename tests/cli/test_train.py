@@ -30,6 +30,8 @@ TURN = {
     "anchor",
     "messages",
     "refusal",
+    "memory",
+    "by_agent",
     "prompt",
     "response",
     "reward",

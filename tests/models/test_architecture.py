@@ -12,6 +12,7 @@ BILLIONS = {
     "Qwen3-0.6B": 0.6,
     "Qwen3-1.7B": 1.7,
     "Qwen3-4B": 4.0,
+    "granite-4.0-350m": 0.4,
     "SmolLM3-3B": 3.1,
     "Mistral-7B-Instruct-v0.3": 7.2,
     "gemma-3-1b-it": 1.0,
