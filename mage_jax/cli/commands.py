@@ -19,6 +19,8 @@ from mage_jax.errors import RunError, UserError
 from mage_jax.user_code import printing_to_stderr
 from mage_jax.web import require_server
 
+# `doctor` loads no game, and would assume prompts twenty times as long.
+_KUHN_SIZES = {"rollout.prompt_tokens": "60", "rollout.response_tokens": "4"}
 _ONE_GAME = ("prompts", "league", "play")
 
 
@@ -144,8 +146,10 @@ def run_doctor(flags: Namespace) -> None:
 
     _join_hosts(flags)
     if config is None:
-        preset = "kuhn_tiny" if jax.default_backend() == "cpu" else "gpu_debug"
-        config = override(get_config(preset), flags.overrides)
+        preset, sizes = (
+            ("kuhn_tiny", _KUHN_SIZES) if jax.default_backend() == "cpu" else ("gpu_debug", {})
+        )
+        config = override(get_config(preset), sizes | flags.overrides)
     with printing_to_stderr():  # On CPUs, the hosts announce each of their connections.
         findings = examine(config, flags.workdir)
     print(json.dumps(findings.to_json(), indent=2) if flags.json else findings, flush=True)

@@ -158,7 +158,8 @@ class Session:
         """How evaluation samples."""
         evaluation = self.settings.eval
         top_p = evaluation.top_p if evaluation.top_p < 1 else None
-        return SamplingOptions(evaluation.temperature, evaluation.top_k or None, top_p)
+        top_k = min(evaluation.top_k, self.spec.architecture.vocabulary) or None
+        return SamplingOptions(evaluation.temperature, top_k, top_p)
 
     def read_trained(self, step: int | None = None) -> tuple[Any, Population]:
         """The run's trained weights and population after `step`; with no run, untrained ones."""

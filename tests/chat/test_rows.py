@@ -31,11 +31,16 @@ def saved(folder, name, contents):
         ("rows.jsonl", LINES),
         ("rows.JSONL", "\ufeff" + LINES.replace("}\n", "}\r\n\r\n").rstrip()),
         ("rows.csv", TABLE),
+        ("rows.csv", TABLE.replace(',"Say', ', "Say')),
         ("rows.csv", "\ufeff" + TABLE.replace('"\n', '"\r\n') + ",\r\n"),
     ],
 )
 def test_every_way_to_save_the_rows_gives_the_same_groups(tmp_path, name, contents):
     assert groups_of(saved(tmp_path, name, contents)) == [ROWS[::2], ROWS[1::2]]
+
+
+def test_a_name_is_one_customer_however_its_accent_is_encoded():
+    assert len(groups_of([{"customer": name} for name in ("Zo\u00eb", "Zoe\u0308", "Bo")])) == 2
 
 
 def test_so_do_parquet_and_a_generator(tmp_path):

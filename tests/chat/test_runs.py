@@ -91,8 +91,14 @@ def test_an_agent_that_sends_the_same_messages_through_a_client_gets_the_same_gr
 @pytest.mark.slow
 def test_an_agent_of_the_openai_agents_sdk_learns_which_tool_to_call(tmp_path):
     pytest.importorskip("agents")
-    fields = ("steps=25", "eval.every=25", "rollout.episodes=1", "rollout.memory=none")
-    rates = ("optimizer.learning_rate=3e-3", "rollout.group_size=8", "rollout.response_tokens=64")
+    fields = (
+        "steps=50",
+        "eval.every=50",
+        "loss.kl_weight=0.2",
+        "rollout.episodes=1",
+        "rollout.memory=none",
+    )
+    rates = ("optimizer.learning_rate=3e-3", "rollout.groups=8", "rollout.response_tokens=64")
     sizes = ("rollout.prompt_tokens=0", "learner.row_tokens=0")
     train(tmp_path, f"game.name={named('AgentsSdk')}", *fields, *rates, *sizes).succeeded()
     before, after = (

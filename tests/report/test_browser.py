@@ -135,3 +135,14 @@ def test_the_last_of_100_000_meta_episodes_can_be_found(browser, tmp_path):
         tab.select_option("#filter-opponent", "rare")
         expect(tab.locator(".response").last).to_have_text("No. 99999")
         assert tab.evaluate("document.querySelectorAll('*').length") < 5000
+
+
+def test_a_rewritten_memory_shows_what_it_gained_and_lost(browser, tmp_path):
+    run, meta = make_run(tmp_path / "run", {4: (0.1, 0.2)}, [{"loss": 0}]), meta_episode()
+    for turn, memory in zip(meta["turns"], ["tea nuts", "tea nuts", "tea <b>cake"], strict=True):
+        turn["memory"] = memory
+    write_transcripts(run, [meta])
+    with opened(browser, Page(run).path) as tab:
+        tab.locator("#turns").scroll_into_view_if_needed()
+        expect(tab.locator(".led-to ins")).to_have_text(["b", "cake"])
+        expect(tab.locator(".led-to del")).to_have_text("nuts")

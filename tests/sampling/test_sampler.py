@@ -116,7 +116,7 @@ def test_short_turns_on_long_unrelated_contexts_share_a_prefill_call():
 def test_a_prefix_is_computed_once_across_a_group_and_across_turns(page_size, computed):
     sampler = Sampler(toy.sampler_spec(page_size=page_size), toy.WRITABLE, toy.CODEC)
     first = [toy.request((*RULES, 2 + member, 5), 3, member) for member in range(8)]
-    second = [toy.request((*first[3].prompt, 6, 7, 8), 3)]
+    second = [toy.request((*first[3].prompt, 9, 7, 8), 3)]  # It does not start as the reply did.
     scheduler = sampler.serving({"agent": AGENT}, SamplingOptions(1.0))
     assert_uncached(first, scheduler.complete(first))
     before = scheduler.usage.prefilled

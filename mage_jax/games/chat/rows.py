@@ -3,6 +3,7 @@
 import csv
 import importlib.util
 import json
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ def group_rows(rows: Iterable[Row], column: str, name: str) -> dict[str, list[Ro
                 f"Row {row.number} of {name} has no value for '{column}', which is the task's"
                 f" group_by. Its columns are {columns:.200}."
             )
-        groups.setdefault(key, []).append(row)
+        groups.setdefault(unicodedata.normalize("NFC", key), []).append(row)
     return groups
 
 
@@ -71,7 +72,8 @@ def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
 def _table(path: Path) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(_LONGEST_CELL)
     with path.open(encoding="utf-8-sig", newline="") as file:
-        reader, columns, number = csv.reader(file, strict=True), list[str](), 1
+        reader = csv.reader(file, strict=True, skipinitialspace=True)
+        columns, number = list[str](), 1
         try:
             for cells in reader:
                 if not any(map(str.strip, cells)):
