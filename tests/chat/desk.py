@@ -114,6 +114,10 @@ def _client(made=[]):  # noqa: B006
 
 
 class AgentsSdk(Desk):
+    """Only one of the tools pays."""
+
+    data = tuple({"customer": number, "text": "Help.", "wish": "blue"} for number in range(9))
+
     async def converse(self, chat, messages):
         import agents
 

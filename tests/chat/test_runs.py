@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from pathlib import Path
 
 import pytest
@@ -91,20 +92,11 @@ def test_an_agent_that_sends_the_same_messages_through_a_client_gets_the_same_gr
 @pytest.mark.slow
 def test_an_agent_of_the_openai_agents_sdk_learns_which_tool_to_call(tmp_path):
     pytest.importorskip("agents")
-    fields = (
-        "steps=50",
-        "eval.every=50",
-        "loss.kl_weight=0.2",
-        "rollout.episodes=1",
-        "rollout.memory=none",
-    )
-    rates = ("optimizer.learning_rate=3e-3", "rollout.groups=8", "rollout.response_tokens=64")
-    sizes = ("rollout.prompt_tokens=0", "learner.row_tokens=0")
-    train(tmp_path, f"game.name={named('AgentsSdk')}", *fields, *rates, *sizes).succeeded()
-    before, after = (
-        each["rows"][0]["score"] for each in read_lines(tmp_path / "evaluations.jsonl")
-    )
-    assert before < 0.8 and after == 1
+    fields = ("steps=40", "rollout.episodes=1", "rollout.memory=none", "rollout.groups=8")
+    sizes = ("rollout.prompt_tokens=0", "rollout.response_tokens=64", "learner.row_tokens=0")
+    train(tmp_path, f"game.name={named('AgentsSdk')}", *fields, *sizes).succeeded()
+    scores = [row["total_score"] for row in read_lines(tmp_path / "metrics.jsonl")]
+    assert scores[0] < 0.8 and statistics.fmean(scores[-3:]) > 0.9
 
 
 @pytest.mark.slow

@@ -114,7 +114,7 @@ def test_a_kernel_that_ignores_its_mask_fails(tmp_path, monkeypatch):
     def blind(queries, keys, values, mask, causal):
         return attention.plain(queries, keys, values, mask | True)
 
-    monkeypatch.setattr(attention, "blocked", blind)
+    monkeypatch.setattr(attention, "cpu_blocks", blind)
     monkeypatch.setattr(examination, "Trial", lambda *_: Skipped)  # It would cache faulty programs.
     assert "differs from plain attention" in failures(tmp_path)["kernels"]
 
