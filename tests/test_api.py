@@ -46,7 +46,7 @@ def test_the_examples_run(small, tmp_path, monkeypatch, capsys):
     exec(script, names)
     assert "random" in {row.opponent for row in names["evaluation"].rows}
     assert names["scripted"].yardsticks.memoryless[0] == pytest.approx(1 / 8)
-    assert [type(entry.note) for entry in names["memory"]] == [str] * 3
+    assert [type(entry.note) for entry in names["memory"]] == [str if small else type(None)] * 3
     assert f"# {capsys.readouterr().out.splitlines()[-1]}\n" in PAGE
 
 

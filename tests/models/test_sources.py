@@ -186,8 +186,8 @@ def test_a_run_starts_as_the_earlier_one_and_exports(earlier, tmp_path, kind, ra
 
 
 @pytest.mark.slow
-def test_the_kl_reference_is_the_adapted_model(earlier):
-    weights = session_of(source=f"run:{earlier / 'lora'}", lora_rank=2).weights
+def test_the_kl_reference_is_the_adapted_model(earlier, tmp_path):
+    weights = session_of(tmp_path, source=f"run:{earlier / 'lora'}", lora_rank=2).weights
     reference = _logits(weights.placement.learner.decoder, weights.constants().reference())
     assert_close(reference, run_logits(earlier / "lora"))
 

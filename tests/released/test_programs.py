@@ -91,5 +91,6 @@ def test_the_api_pages_examples_run(tmp_path, monkeypatch, capsys):
         exec(script, names)
     assert "random" in {row.opponent for row in names["evaluation"].rows}
     assert names["scripted"].yardsticks.memoryless[0] == pytest.approx(1 / 8)
-    assert [type(entry.note) for entry in names["memory"]] == [str] * 3
+    # `kuhn_tiny` writes no notes any more, as the changelog says.
+    assert [(bool(entry.events), entry.note) for entry in names["memory"]] == [(True, None)] * 3
     assert capsys.readouterr().out.endswith("Did you mean 'kuhn'?\n")
