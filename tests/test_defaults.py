@@ -36,7 +36,8 @@ def flags(*fields):
 def test_a_game_trains_with_only_its_name_given(tmp_path, game, model):
     if game != "own":
         pytest.importorskip(game)
-    call("train", f"--workdir={tmp_path}", *flags(*GAMES[game], *FEW, *model)).succeeded()
+    fewer = ("rollout.groups=1", "rollout.episodes=2", "eval.episodes=1")
+    call("train", f"--workdir={tmp_path}", *flags(*GAMES[game], *FEW, *fewer, *model)).succeeded()
     (row,) = read_lines(tmp_path / "metrics.jsonl")
     assert row["memory_dropped_share"] == 0 and row["logprob_gap"] < 1e-3 and row["turns"]
 

@@ -40,32 +40,47 @@ def check(server, user, acknowledged):
     assert stored == sorted(set(stored)) and set(acknowledged) <= set(stored)
 
 
+@contextlib.contextmanager
+def under_load(run, folder, users):
+    """A server that all `users` visit, once what they have stored is checked. It ends killed."""
+    flags = ("--config.rollout.memory=history",)
+    with Server(run, folder / "users.sqlite", *flags) as server, ThreadPoolExecutor(USERS) as pool:
+        for user, (_, acknowledged) in users.items():
+            check(server, user, acknowledged)
+        visits = [
+            pool.submit(visit_until_killed, server, name, *own) for name, own in users.items()
+        ]
+        try:
+            yield server
+        finally:
+            server.popen.kill()
+        for visit in visits:
+            visit.result()
+
+
+@pytest.fixture
+def users():
+    return {f"u{number}": (itertools.count(), []) for number in range(USERS)}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kills", "seconds"), [(3, 5), (20, 30)], ids=["briefly", "ten_minutes"])
-def test_no_acknowledged_feedback_is_lost_and_no_memory_is_mixed_up(run, tmp_path, kills, seconds):
-    users = {f"u{number}": (itertools.count(), []) for number in range(USERS)}
-    flags, rng, growth = ("--config.rollout.memory=history",), random.Random(0), []
-    for life in range(kills + 1):
-        with (
-            Server(run, tmp_path / "users.sqlite", *flags) as server,
-            ThreadPoolExecutor(USERS) as pool,
-        ):
-            for user, (_, acknowledged) in users.items():
-                check(server, user, acknowledged)
-            if life == kills:
-                break
-            visits = [
-                pool.submit(visit_until_killed, server, user, *own) for user, own in users.items()
-            ]
-            sizes = []
-            for _ in range(2):
-                time.sleep(seconds * rng.uniform(0.4, 0.6))
-                sizes.append(psutil.Process(server.popen.pid).memory_info().rss)
-            growth.append(sizes[1] / sizes[0])
-            server.popen.kill()
-            for visit in visits:
-                visit.result()
-    total = sum(next(numbers) for numbers, _ in users.values())
-    print(f"{total} episodes. Memory grew by these factors: {sorted(growth)}")
-    assert total > 2 * USERS
-    assert seconds < 30 or sorted(growth)[kills // 2] < 1.05
+def test_no_acknowledged_feedback_is_lost_and_no_memory_is_mixed_up(
+    run, tmp_path, users, kills, seconds
+):
+    rng = random.Random(0)
+    for life in [seconds] * kills + [0]:
+        with under_load(run, tmp_path, users):
+            time.sleep(life * rng.uniform(0.8, 1.2))
+    assert sum(next(numbers) for numbers, _ in users.values()) > (kills + 2) * USERS
+
+
+@pytest.mark.slow
+def test_the_servers_own_memory_is_flat_once_its_programs_are_compiled(run, tmp_path, users):
+    sizes = []
+    with under_load(run, tmp_path, users) as server:
+        for _ in range(10):
+            time.sleep(30)
+            sizes.append(psutil.Process(server.popen.pid).memory_info().rss // 2**20)
+    print(f"MiB: {sizes}, over {sum(next(numbers) for numbers, _ in users.values())} episodes.")
+    assert sizes[-1] < 1.05 * sizes[4]
