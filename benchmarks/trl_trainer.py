@@ -10,8 +10,9 @@ import transformers
 import trl
 from trl.chat_template_utils import qwen3_template
 
+from benchmarks.support_task import Shop
 from benchmarks.work import Job, Result, ToolStep, serve
-from examples.support import SYSTEM, Shop
+from examples.support import SYSTEM
 
 _RESULT_TOKENS = 20  # TRL's limit also covers a tool's result, and the template round it.
 

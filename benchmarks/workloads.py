@@ -8,8 +8,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import mage_jax
+from benchmarks.support_task import SupportWithReply
 from benchmarks.work import Replay, Sample, Step, Tokens, ToolStep, Turn
-from examples.support import Support
 from mage_jax.config.validation import freeze
 from mage_jax.games import tictactoe
 from mage_jax.games.chat.task_set import TaskSet
@@ -68,7 +68,7 @@ def tictactoe_step() -> Step:
 def support_step() -> ToolStep:
     """Single tickets with no memory, which is all that the peer can train: a call, and a reply."""
     config = mage_jax.get_config("support_granite")
-    config.game.name = "benchmarks.workloads:SupportWithReply"
+    config.game.name = "benchmarks.support_task:SupportWithReply"
     config.rollout.update(episodes=1, memory="none", groups=2, group_size=8, length_penalty=0.0)
     config.credit.update(step_weight=0.0, one_score_per_episode=True, by_std=True)
     config.learner.update(minibatch_rows=0, minibatch_turns=0)
@@ -77,10 +77,6 @@ def support_step() -> ToolStep:
     matchups = game_matchups(settings, {}, 1, 1)[:: settings.rollout.group_size]
     tickets = tuple(dict(tasks.rows(each.task, False, 1)[0].fields) for each in matchups)
     return ToolStep(_plain(config), tickets)
-
-
-class SupportWithReply(Support):
-    max_turns = 2
 
 
 def _sequences(count: int, length: int) -> list[Tokens]:

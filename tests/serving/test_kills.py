@@ -64,7 +64,7 @@ def users():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kills", "seconds"), [(3, 5), (20, 30)], ids=["briefly", "ten_minutes"])
+@pytest.mark.parametrize(("kills", "seconds"), [(3, 15), (20, 30)], ids=["briefly", "ten_minutes"])
 def test_no_acknowledged_feedback_is_lost_and_no_memory_is_mixed_up(
     run, tmp_path, users, kills, seconds
 ):
