@@ -44,7 +44,7 @@ def make_run(folder: str) -> None:
     config.update(steps=0)
     config.model.update(source=MODEL, lora_rank=8)
     config.rollout.update(memory="notepad", constrained=False)
-    config.rollout.update(prompt_tokens=80, response_tokens=NEW_TOKENS)
+    config.rollout.update(prompt_tokens=208, response_tokens=NEW_TOKENS)
     config.sampler.rows = CLIENTS
     with open_run(open_session(config, folder, "train")):
         pass

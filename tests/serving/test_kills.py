@@ -12,7 +12,7 @@ import pytest
 
 from tests.serving.clients import Server, said
 
-USERS = 64
+USERS, KILLS, SECONDS_A_LIFE = 64, 20, 30
 
 
 def visit_until_killed(server, user, numbers, acknowledged):
@@ -64,15 +64,12 @@ def users():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kills", "seconds"), [(3, 15), (20, 30)], ids=["briefly", "ten_minutes"])
-def test_no_acknowledged_feedback_is_lost_and_no_memory_is_mixed_up(
-    run, tmp_path, users, kills, seconds
-):
+def test_no_acknowledged_feedback_is_lost_and_no_memory_is_mixed_up(run, tmp_path, users):
     rng = random.Random(0)
-    for life in [seconds] * kills + [0]:
+    for life in [SECONDS_A_LIFE] * KILLS + [0]:
         with under_load(run, tmp_path, users):
             time.sleep(life * rng.uniform(0.8, 1.2))
-    assert sum(next(numbers) for numbers, _ in users.values()) > (kills + 2) * USERS
+    assert sum(next(numbers) for numbers, _ in users.values()) > 2 * KILLS * USERS
 
 
 @pytest.mark.slow
