@@ -165,8 +165,9 @@ async def run_tool(call: ToolCall, tools: Sequence[Tool]) -> str:
         raise
     except Exception as error:
         return f"Error: {type(error).__name__}: {error}"
+    if isinstance(result, str):
+        return result
     try:
-        as_json = json.dumps(result, ensure_ascii=False, default=str)
+        return json.dumps(result, ensure_ascii=False, default=str)
     except (TypeError, ValueError):  # Its keys may be dates, or it may hold itself.
         return str(result)
-    return result if isinstance(result, str) else as_json

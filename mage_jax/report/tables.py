@@ -62,8 +62,9 @@ def as_markdown(comparison: Comparison) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text)
 
-    header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in _cells(comparison))
-    rule = "|---" * len(_cells(comparison)[0]) + "|"
+    cells = _cells(comparison)
+    header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in cells)
+    rule = "|---" * len(cells[0]) + "|"
     return "\n".join([header, rule, *rows, "", escaped(_legend(comparison)), ""])
 
 
