@@ -64,7 +64,7 @@ class Service:
             return await self._answer((), asked, report)
         presence = self._present.setdefault(user, _Presence())
         erasures = presence.erasures
-        answer = await self._answer(await self._stored(self._store.memory, user), asked, report)
+        answer = await self._answer(await self.memory(user), asked, report)
         if presence.erasures == erasures:  # Or what was just erased would be back.
             told = tell((*asked.conversation.messages, answer.message))
             await self._stored(self._store.add_messages, user, told)

@@ -138,10 +138,8 @@ class Session:
             settings = dataclasses.replace(settings, sampler=sampler)
         elif settings.rollout.prompt_tokens:
             cache = max(cache, settings.sampler.rows * sequence)
-        devices, room = (
-            (jax.devices(), jax.local_devices()),
-            Room(sequence, cache, sizes.longest_row),
-        )
+        devices = jax.devices(), jax.local_devices()
+        room = Room(sequence, cache, sizes.longest_row)
         placement = place(settings, shape, self.codec.stop_tokens, *devices, room=room)
         return kernels.make_ready(placement, training=self.purpose == "train")
 
